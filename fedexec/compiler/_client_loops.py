@@ -1,0 +1,209 @@
+"""Runs a local function over a share of clients, one client at a time, in one XLA call.
+
+The number of clients is a run-time value, and the arrays are padded to a capacity, so a new cohort rarely compiles.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedexec.compiler._kernels import Device, LocalFunction
+from fedexec.language._arrays import Tree, aligned_zeros, bucket
+from fedexec.language._clients import ClientValues
+from fedexec.language._cohort import Cohort
+from fedexec.language._columns import Column, Ragged, Rows, Stacked
+from fedexec.language._errors import ExecutionError
+from fedexec.language._local import as_result
+from fedexec.language._sequence import Stored, is_sequence
+from fedexec.language._types import AtomType, MemberType, SequenceType, atom_type, flatten
+
+_BLOCK = 64
+"""A fold accumulates this many clients from zero, merges this many such blocks, and so on up. One running sum of a
+million float32 values is 1% off; these blocks keep it within 1e-5."""
+
+
+class Cancellation:
+    """Stops the loops of one call, each before its next client."""
+
+    def __init__(self) -> None:
+        # XLA:CPU reads this memory in place. A loop reads the two bytes in turn, so that the read is not hoisted.
+        self.flags = aligned_zeros((2,), np.uint8)
+
+    def cancel(self) -> None:
+        self.flags[:] = 1
+
+    def raise_if_cancelled(self) -> None:
+        if self.flags[0]:
+            raise ExecutionError("The call was cancelled.")
+
+
+@dataclass(frozen=True)
+class ClientLoop:
+    """`function` for every client, as one unplaced function.
+
+    Among its arguments, a `ClientValues` differs by client and anything else is shared. Without `merge` it maps,
+    and returns `ClientValues`. With `merge` it folds: its arguments are `zero` and the value, and `function`
+    accumulates.
+    """
+
+    function: LocalFunction
+    cohort: Cohort
+    cancellation: Cancellation
+    merge: LocalFunction | None = None
+
+    def run(self, device: Device, *arguments: Tree) -> Tree:
+        self.cancellation.raise_if_cancelled()
+        result = self._map(device, arguments) if self.merge is None else self._fold(device, self.merge, *arguments)
+        self.cancellation.raise_if_cancelled()
+        return result
+
+    def _fold(self, device: Device, merge: LocalFunction, zero: Tree, value: Tree) -> Tree:
+        capacity = bucket(self.cohort.count, sum(column.item_bytes for column in _columns(value)))
+        levels = 1
+        while _BLOCK**levels < capacity:
+            levels += 1
+        fold = partial(_fold_clients, self.function, merge, levels)
+        return self._launch(device, (merge, levels), fold, (zero, value), capacity)
+
+    def _map(self, device: Device, arguments: Tree) -> ClientValues:
+        result, count, columns = self._result_type(arguments), self.cohort.count, _columns(arguments)
+        capacity = bucket(count, sum(column.item_bytes for column in columns) + sum(map(_bytes, result.tensors)) + 4)
+        # How many rows the clients return is known only afterwards. Guess, and run again if they did not fit.
+        given = [int(column.lengths.sum()) + count for column in columns if isinstance(column, Ragged)]
+        sequences = {index: atom for index, atom in enumerate(result.atoms) if isinstance(atom, SequenceType)}
+        rows = {index: min(count * atom.capacity, max(given, default=math.inf)) for index, atom in sequences.items()}
+        while True:
+            room = {
+                index: bucket(int(rows[index]) + atom.capacity, sum(map(_bytes, atom.row.tensors)))
+                for index, atom in sequences.items()
+            }
+            mapping = partial(_map_clients, self.function, result.atoms, capacity, room)
+            outputs = self._launch(device, (capacity, *room.values()), mapping, arguments, capacity)
+            rows = {index: int(outputs[index].offset) for index in sequences}
+            if all(rows[index] + atom.capacity <= room[index] for index, atom in sequences.items()):
+                return ClientValues(result.structure, [_column(output, count) for output in outputs], self.cohort)
+
+    def _result_type(self, arguments: Tree) -> MemberType:
+        leaves, structure = flatten(arguments)
+        types = tuple([leaf.type.member if isinstance(leaf, ClientValues) else atom_type(leaf) for leaf in leaves])
+
+        def trace() -> MemberType:
+            with jax.disable_jit(False):
+                members = structure.unflatten([member.abstract() for member in types])
+                return MemberType.of(jax.eval_shape(lambda *xs: as_result(self.function(*xs)), *members))
+
+        result: MemberType = self.function.cached((structure, types), trace)
+        return result
+
+    def _launch(self, device: Device, variant: Any, loop: Callable[..., Tree], arguments: Tree, capacity: int) -> Tree:
+        def padded(leaf: Any) -> Tree:
+            if not isinstance(leaf, ClientValues):
+                return leaf
+            return leaf.structure.unflatten([_PerClient(c.padded(capacity, device.xla)) for c in leaf.columns])
+
+        clients = _Range(np.int32(self.cohort.count), self.cancellation.flags)
+        return device.run(self.function, variant, loop, clients, *jax.tree.map(padded, arguments))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _PerClient:
+    column: Any
+
+    def member(self, client: jax.Array) -> Any:
+        pick = partial(lax.dynamic_index_in_dim, index=client, keepdims=False, allow_negative_indices=False)
+        if is_sequence(self.column):
+            return dataclasses.replace(self.column, length=pick(self.column.length), offset=pick(self.column.offset))
+        return pick(self.column)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Range:
+    count: Any
+    cancelled: Any
+
+    def loop(self, steps: Any, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
+        def goes_on(state: tuple[jax.Array, Tree]) -> jax.Array:
+            cancelled = lax.dynamic_index_in_dim(self.cancelled, state[0] & 1, keepdims=False)
+            return (state[0] < steps) & (cancelled == 0)
+
+        return lax.while_loop(goes_on, lambda state: (state[0] + 1, body(*state)), (jnp.int32(0), start))[1]
+
+
+def _members(arguments: Tree, client: jax.Array) -> Tree:
+    return jax.tree.map(
+        lambda leaf: leaf.member(client) if isinstance(leaf, _PerClient) else leaf,
+        arguments,
+        is_leaf=lambda node: isinstance(node, _PerClient),
+    )
+
+
+def _fold_clients(
+    accumulate: LocalFunction, merge: LocalFunction, levels: int, clients: _Range, zero: Tree, value: Tree
+) -> Tree:
+    def block(level: int, first: Any) -> Tree:
+        span = _BLOCK ** (level - 1)
+        steps = jnp.minimum((clients.count - first + (span - 1)) // span, _BLOCK)
+        if level == 1:
+            return clients.loop(steps, lambda index, state: accumulate(state, _members(value, first + index)), zero)
+        return clients.loop(steps, lambda index, state: merge(state, block(level - 1, first + index * span)), zero)
+
+    return block(levels, 0)
+
+
+def _map_clients(
+    function: LocalFunction,
+    types: tuple[AtomType, ...],
+    capacity: int,
+    room: dict[int, int],
+    clients: _Range,
+    *arguments: Tree,
+) -> list[Any]:
+    """Each output is an array with a client axis, or a `Stored` with one on its length, filled up to its offset."""
+
+    def empty(index: int, atom: AtomType) -> Any:
+        if not isinstance(atom, SequenceType):
+            return jnp.zeros((capacity, *atom.shape), atom.dtype)
+        buffer = [jnp.zeros((room[index], *leaf.shape), leaf.dtype) for leaf in atom.row.tensors]
+        return Stored(jnp.zeros(capacity, jnp.int32), atom.bound, atom.row.structure.unflatten(buffer), jnp.int32(0))
+
+    def write(client: jax.Array, output: Any, atom: Any) -> Any:
+        if not is_sequence(atom):
+            return lax.dynamic_update_index_in_dim(output, atom, client, 0, allow_negative_indices=False)
+        # The whole window is written, and the next client overwrites its unused end.
+        append = partial(lax.dynamic_update_slice_in_dim, start_index=output.offset, axis=0)
+        buffer = jax.tree.map(append, output.buffer, atom.buffer)
+        return Stored(write(client, output.length, atom.length), atom.bound, buffer, output.offset + atom.length)
+
+    def step(client: jax.Array, outputs: list[Any]) -> list[Any]:
+        atoms, _ = flatten(as_result(function(*_members(arguments, client))))
+        return [write(client, output, atom) for output, atom in zip(outputs, atoms, strict=True)]
+
+    outputs: list[Any] = clients.loop(clients.count, step, [empty(index, atom) for index, atom in enumerate(types)])
+    return outputs
+
+
+def _columns(arguments: Tree) -> list[Column]:
+    return [column for leaf in jax.tree.leaves(arguments) if isinstance(leaf, ClientValues) for column in leaf.columns]
+
+
+def _column(output: Any, count: int) -> Column:
+    if not is_sequence(output):
+        return Stacked.of(output).take(slice(count))
+    leaves, structure = jax.tree.flatten(output.buffer)
+    rows = Rows.pack(structure, [[Stacked.of(leaf).take(slice(int(output.offset))) for leaf in leaves]])
+    return Ragged.over(rows, np.asarray(output.length)[:count], output.bound)
+
+
+def _bytes(atom: Any) -> int:
+    size: int = math.prod(atom.shape) * atom.dtype.itemsize
+    return size

@@ -1,0 +1,132 @@
+"""Local functions to XLA executables, for one device."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedexec.compiler._cpu_rewrites import CPU_RULES
+from fedexec.compiler._interpreter import Interpreter
+from fedexec.language._arrays import Tree, narrow
+from fedexec.language._settings import Settings, interpreting
+
+_LARGEST_EMBEDDED_CONSTANT = 256  # elements
+_CACHED_EXECUTABLES = 256
+
+
+@dataclass(frozen=True, eq=False)
+class LocalFunction:
+    """A plain JAX function of pytrees, as executors take it. It keeps its compiled forms alive."""
+
+    function: Callable[..., Tree]
+    origin: str = "a local function"
+    """What a failure is blamed on."""
+    settings: Settings = field(default_factory=Settings.current)
+    interpret: bool = False
+    """Whether to call it on real values, op by op, instead of compiling it."""
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+    _lock: Any = field(default_factory=threading.RLock, init=False, repr=False)
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        return self.function(*arguments)
+
+    def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Children that share a function wait for one compilation."""
+        if key not in self._cache:
+            with self._lock:
+                if key not in self._cache:
+                    self._cache[key] = make()
+        return self._cache[key]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.settings.applied(), jax.disable_jit(self.interpret):
+            yield
+
+
+IDENTITY = LocalFunction(lambda value: value, "the identity")
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    executable: Any
+    constants: list[jax.Array]
+    result_structure: Any
+
+
+_executables: OrderedDict[Hashable, Any] = OrderedDict()
+_executables_lock = threading.Lock()
+
+
+class Device:
+    """Compiles and runs functions on one XLA device."""
+
+    def __init__(self, device: Any = None) -> None:
+        self.xla = device or jax.local_devices()[0]
+        self.compilations = 0
+        self._is_alone = jax.local_device_count() == 1 and self.xla.platform == "cpu"
+
+    def run(self, owner: LocalFunction, variant: Hashable, function: Callable[..., Tree], *arguments: Tree) -> Tree:
+        """`function(*arguments)`, awaited. `variant` tells apart the functions that are made from `owner`."""
+        leaves, structure = jax.tree.flatten(arguments)
+        leaves = [narrow(leaf) for leaf in leaves]
+        if interpreting():
+            with jax.default_device(self.xla):
+                return jax.block_until_ready(function(*structure.unflatten(jax.device_put(leaves, self.xla))))
+        if not self._is_alone:
+            leaves = jax.device_put(leaves, self.xla, may_alias=True)
+        key = (self.xla, variant, structure, signature(leaves))
+        kernel: _Kernel = owner.cached(key, lambda: self._compile(function, structure, leaves))
+        results = kernel.executable(*kernel.constants, *leaves)
+        for result in results:
+            result.block_until_ready()
+        return kernel.result_structure.unflatten(results)
+
+    def _compile(self, function: Callable[..., Tree], structure: Any, leaves: list[Any]) -> _Kernel:
+        trace = jax.make_jaxpr(lambda *flat: function(*structure.unflatten(flat)), return_shape=True)
+        closed, result = trace(*map(abstract, leaves))
+        large = [i for i, constant in enumerate(closed.consts) if np.size(constant) > _LARGEST_EMBEDDED_CONSTANT]
+        shared = jax.device_put([closed.consts[index] for index in large], self.xla)
+
+        def kernel(*flat: Any) -> list[Any]:
+            passed = dict(zip(large, flat, strict=False))
+            constants = [passed.get(index, constant) for index, constant in enumerate(closed.consts)]
+            rules = CPU_RULES if self.xla.platform == "cpu" else {}
+            return Interpreter(rules).run(closed.jaxpr, constants, flat[len(large) :])[0]
+
+        inputs = [abstract(leaf) for leaf in shared + leaves]
+        with jax.default_device(self.xla):
+            lowered = jax.jit(kernel, keep_unused=True).lower(*inputs)
+            types = signature(inputs), signature(jax.tree.leaves(result)), Settings.current()
+            return _Kernel(self._executable(lowered, types), shared, jax.tree.structure(result))
+
+    def _executable(self, lowered: Any, types: Hashable) -> Any:
+        # Most of a program stays the same when it is traced for a new capacity, so share by content.
+        text = lowered.as_text()
+        key = (self.xla, types, hashlib.sha256(text.encode()).digest())
+        with _executables_lock:
+            if key in _executables:
+                _executables.move_to_end(key)
+                return _executables[key]
+        executable = lowered.compile()
+        with _executables_lock:
+            self.compilations += 1
+            if "callback" not in text:  # the text does not say which Python function is called back
+                _executables[key] = executable
+            if len(_executables) > _CACHED_EXECUTABLES:
+                _executables.popitem(last=False)
+        return executable
+
+
+def signature(leaves: list[Any]) -> Hashable:
+    return tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+
+
+def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)

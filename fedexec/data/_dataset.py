@@ -1,0 +1,148 @@
+"""`FederatedDataset`: a population of clients, with all rows in one buffer. A cohort is only an index into it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from fedexec.language._arrays import HostArray, Tree, narrow
+from fedexec.language._clients import ClientValues, at_clients
+from fedexec.language._cohort import ClientId, Cohort
+from fedexec.language._columns import Ragged, Rows, Stacked
+from fedexec.language._errors import DataError, Error, bad_data
+from fedexec.language._local import as_jax, tracing_local
+from fedexec.language._sequence import view_as_sequence
+from fedexec.language._types import MemberType
+
+_LEAF = jax.tree.structure(0)
+_ROWS_MAPPED_AT_ONCE = 4096
+
+
+class FederatedDataset:
+    """Rows by client id, from `{id: rows}`. The rows are a pytree of arrays with a leading row axis, and are copied."""
+
+    def __init__(self, clients: Mapping[ClientId, Tree]) -> None:
+        if not isinstance(clients, Mapping) or not clients:
+            raise bad_data(
+                f"FederatedDataset needs a dict from client id to rows, but got {clients!r:.60}",
+                'Write FederatedDataset({"a": {"x": xa, "y": ya}, ...}), with at least one client.',
+            )
+        self._clients = at_clients([_sequence_of(client, rows) for client, rows in clients.items()], ids=clients)
+
+    @classmethod
+    def _packed(cls, structure: Any, fields: list[Stacked], lengths: HostArray, ids: Iterable[ClientId]) -> Self:
+        dataset = cls.__new__(cls)
+        column = Ragged.over(Rows.pack(structure, [fields]), lengths)
+        dataset._clients = ClientValues(_LEAF, [column], Cohort.of(len(lengths), ids))
+        return dataset
+
+    @property
+    def client_ids(self) -> list[ClientId]:
+        return self._clients.ids or []
+
+    @property
+    def row_type(self) -> MemberType:
+        """The type of one row, as computations see it."""
+        return self._column.rows.type
+
+    @property
+    def row_counts(self) -> HostArray:
+        """How many rows each client has, in the order of `client_ids`."""
+        return self._column.lengths.copy()
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    def __getitem__(self, client: ClientId) -> Tree:
+        """One client's rows, read-only."""
+        return self.select([client])[0].rows
+
+    def __iter__(self) -> Any:
+        return iter(self.client_ids)
+
+    def __repr__(self) -> str:
+        return f"<FederatedDataset: {len(self):,} clients, {self._column.rows.count:,} rows of {self.row_type}>"
+
+    def all(self) -> ClientValues:
+        """Every client's sequence of rows."""
+        return self._clients
+
+    def select(self, ids: Iterable[ClientId]) -> ClientValues:
+        """The sequences of the clients `ids`, in that order."""
+        return self._clients.select(ids)
+
+    def sample(self, count: int, seed: Any = None) -> ClientValues:
+        """The sequences of `count` clients, drawn uniformly without replacement. A `seed` fixes the draw."""
+        if not isinstance(count, int | np.integer) or not 0 <= count <= len(self):
+            raise bad_data(f"Cannot sample {count!r} of {len(self)} clients", f"Ask for 0 to {len(self)}.")
+        return self._clients.take(np.random.default_rng(seed).choice(len(self), count, replace=False))
+
+    def map(self, fn: Callable[..., Tree], *server_values: Tree) -> Self:
+        """The dataset of `fn(row, *server_values)`, where `fn` is a JAX function of one row."""
+        leaves, structure = jax.tree.flatten(self._per_row("FederatedDataset.map", fn, server_values))
+        if not leaves:
+            raise bad_data("FederatedDataset.map got a function that returns no array", "Return the new row.")
+        return self._packed(structure, leaves, self._column.lengths, self.client_ids)
+
+    def filter(self, predicate: Callable[..., Any], *server_values: Tree) -> Self:
+        """The rows for which `predicate(row, *server_values)` holds. A client that loses all rows stays, empty."""
+        keep = self._per_row("FederatedDataset.filter", predicate, server_values)
+        if not isinstance(keep, Stacked) or keep.data.dtype != bool or keep.data.ndim != 1:
+            raise bad_data("FederatedDataset.filter needs one boolean for each row", "Return a scalar comparison.")
+        return self._keeping(keep.data)
+
+    def split(self, test_fraction: float, seed: Any = 0, by: Literal["rows", "clients"] = "rows") -> tuple[Self, Self]:
+        """A random `(train, test)` pair: of each client's rows, or of whole clients. Order is kept."""
+        if not 0 < test_fraction < 1 or by not in ("rows", "clients"):
+            raise bad_data(
+                f"Cannot split off {test_fraction!r} by {by!r}",
+                'Pass a fraction between 0 and 1, and by="rows" or by="clients".',
+            )
+        random, lengths, owners = np.random.default_rng(seed), self._column.lengths, self._owners()
+        if by == "clients":
+            held_out = random.permutation(len(self)) < round(test_fraction * len(self))
+            return self._keeping(~held_out[owners], ~held_out), self._keeping(held_out[owners], held_out)
+        ranks = np.empty(len(owners), np.intp)
+        ranks[np.lexsort((random.random(len(owners)), owners))] = np.arange(len(owners))
+        # Rounding the running total keeps the fraction right even if every client is tiny.
+        quotas = np.diff(np.round(test_fraction * np.cumsum(lengths)), prepend=0)
+        held_out = ranks - self._column.offsets[owners] < quotas[owners]
+        return self._keeping(~held_out), self._keeping(held_out)
+
+    @property
+    def _column(self) -> Ragged:
+        (column,) = self._clients.columns
+        assert isinstance(column, Ragged)
+        return column
+
+    def _owners(self) -> HostArray:
+        return np.repeat(np.arange(len(self)), self._column.lengths)
+
+    def _keeping(self, rows: HostArray, clients: HostArray | slice = slice(None)) -> Self:
+        lengths = np.bincount(self._owners()[rows], minlength=len(self))[clients]
+        buffer, ids = self._column.rows, np.array(self.client_ids, object)[clients]
+        return self._packed(buffer.structure, buffer.take(np.flatnonzero(rows)), lengths, ids)
+
+    def _per_row(self, subject: str, function: Callable[..., Tree], shared: tuple[Tree, ...]) -> Tree:
+        """A pytree of `Stacked` results."""
+        buffer, shared = self._column.rows, jax.tree.map(as_jax, shared)
+
+        @jax.jit
+        def apply(rows: Tree, shared: tuple[Tree, ...]) -> Tree:
+            with tracing_local(subject, "fn", function, (self.row_type, *map(MemberType.of, shared))):
+                return jax.vmap(lambda row: jax.tree.map(as_jax, function(row, *shared)))(rows)
+
+        chunks = []
+        for start in range(0, max(buffer.count, 1), _ROWS_MAPPED_AT_ONCE):
+            fields = buffer.take(slice(start, min(start + _ROWS_MAPPED_AT_ONCE, buffer.count)))
+            rows = buffer.structure.unflatten([narrow(field.member(...)) for field in fields])
+            chunks.append(jax.tree.map(Stacked.of, apply(rows, shared)))
+        return jax.tree.map(lambda *parts: Stacked.concatenate(parts), *chunks)
+
+
+def _sequence_of(client: ClientId, rows: Tree) -> Any:
+    try:
+        return view_as_sequence(rows, "FederatedDataset")
+    except Error as error:
+        raise DataError(f"Client {client!r}: {error}") from None

@@ -1,0 +1,75 @@
+"""A server over children, each with a contiguous share of the clients. Only partials travel upward."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from fedexec.compiler import IDENTITY
+from fedexec.executors._futures import Eventual, after
+from fedexec.executors._placing import Held, PlacingExecutor, Struct, call, part_of, send
+from fedexec.executors._protocol import Executor
+from fedexec.executors._values import BroadcastValue, Intrinsic, ServerValue
+from fedexec.language._clients import ClientValues
+from fedexec.language._cohort import Cohort
+from fedexec.language._errors import ExecutionError, misuse
+
+_FETCHES_PER_EXECUTOR = 4
+
+
+class ComposingExecutor(PlacingExecutor):
+    """Runs server calls on `server`, and client calls on `children`, which are federating or composing executors."""
+
+    def __init__(self, server: Executor, children: Sequence[Executor]) -> None:
+        self._children = tuple(children)
+        if not self._children:
+            raise misuse("A ComposingExecutor needs at least one child", "With none, use a FederatingExecutor.")
+        super().__init__(server, self._children, _FETCHES_PER_EXECUTOR * (len(self._children) + 1))
+
+    def _scatter(self, value: ClientValues | BroadcastValue) -> tuple[Any, ...]:
+        return tuple([
+            send(child, value.share(clients, share) if isinstance(value, ClientValues) else replace(value, cohort=share))
+            for child, (clients, share) in zip(self._children, value.cohort.shares(len(self._children)), strict=True)
+        ])  # fmt: skip
+
+    def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> ClientValues:
+        for index, part in enumerate(parts):
+            if not isinstance(part, ClientValues):
+                raise ExecutionError(f"Child {index} returned a {type(part).__name__} for a value at the clients.")
+        return ClientValues.concatenate(parts, cohort)
+
+    def _map_clients(self, intrinsic: Intrinsic, cohort: Cohort, function: Any, values: Struct) -> tuple[Any, ...]:
+        return tuple(
+            call(child, replace(intrinsic, cohort=share), function, *part_of(values, index).elements)
+            for index, child, share in self._shares(cohort)
+        )
+
+    def _fold_clients(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any) -> Eventual:
+        accumulate, merge = functions
+        level = []
+        for index, child, share in self._shares(cohort):
+            held = call(
+                child, replace(intrinsic, cohort=share), part_of(value, index), zero, accumulate, merge, IDENTITY
+            )
+            level.append(self._pool.submit(partial(_fetch_partial, intrinsic, index, held)))
+        while len(level) > 1:  # neighbours merge as soon as both exist, so the tree never depends on timing
+            pairs = [
+                after(pair, partial(call, self._server, merge)) for pair in zip(level[::2], level[1::2], strict=False)
+            ]
+            level = pairs + level[2 * len(pairs) :]
+        return level[0]
+
+    def _shares(self, cohort: Cohort) -> list[tuple[int, Executor, Cohort]]:
+        shares = cohort.shares(len(self._children))
+        return [(index, child, shares[index][1]) for index, child in enumerate(self._children)]
+
+
+def _fetch_partial(intrinsic: Intrinsic, index: int, held: Held) -> Any:
+    with held.id:
+        result = held.executor.materialize(held.id)
+    if not isinstance(result, ServerValue):
+        raise ExecutionError(
+            f"Child {index} must answer {intrinsic.name} with a value at the server, but returned a "
+            f"{type(result).__name__}. Use federating or composing executors as children."
+        )
+    return result.value

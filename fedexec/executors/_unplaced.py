@@ -1,0 +1,44 @@
+"""What every executor does with values that it holds in this process."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedexec.compiler import ClientLoop, LocalFunction
+from fedexec.executors._protocol import Index
+from fedexec.language._arrays import own
+from fedexec.language._clients import ClientValues
+from fedexec.language._computation import Computation
+from fedexec.language._errors import ExecutionError
+
+
+def embed(value: Any) -> Any:
+    """`value`, as a function that can be compiled or as data that its giver cannot change."""
+    if isinstance(value, LocalFunction | ClientLoop):
+        return value
+    if isinstance(value, Computation):
+        raise ExecutionError(f"{value!r} is not a local function. Run it on fx.Runtime(executor).")
+    if callable(value):
+        return LocalFunction(value, f"`{getattr(value, '__name__', value)}`")
+    return jax.tree.map(_embed_leaf, value)
+
+
+def pick(source: Any, index: Index) -> Any:
+    if isinstance(source, ClientValues):
+        columns, structure = jax.tree.flatten(pick(source.structure.unflatten(source.columns), index))
+        return ClientValues(structure, columns, source.cohort)
+    if not isinstance(source, tuple | list | dict):
+        raise ExecutionError(f"Only a struct has elements to select, but this is a {type(source).__name__}.")
+    struct: Any = source
+    try:
+        return tuple([struct[position] for position in index]) if isinstance(index, tuple) else struct[index]
+    except (LookupError, TypeError):
+        known = list(source) if isinstance(source, dict) else f"{len(source)} elements"
+        raise ExecutionError(f"There is no element {index!r} to select: the struct has {known}.") from None
+
+
+def _embed_leaf(leaf: Any) -> Any:
+    # Nothing is narrowed here: this thread may not have the settings of the function that will read it.
+    is_fixed = isinstance(leaf, jax.Array | ClientValues) or (isinstance(leaf, np.ndarray) and not leaf.flags.writeable)
+    return leaf if is_fixed else own(leaf, "create_value")

@@ -1,0 +1,77 @@
+"""The one loop in which a client trains."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fedexec import language as fx
+from fedexec.language import Tree
+from fedexec.learning._model import Loss, Model, Totals, as_model, score
+from fedexec.learning._pytrees import Arrays, trainable, with_trainable
+
+
+class LocalResult(NamedTuple):
+    """What a client ends with.
+
+    Attributes:
+        params: The trained parameters.
+        model_state: The model's state after the last step.
+        steps: How many steps were taken.
+        totals: Sums over all rows trained on. `totals.means()` gives the loss and the metrics.
+    """
+
+    params: Tree
+    model_state: Tree
+    steps: jax.Array
+    totals: Totals
+
+
+def local_train(
+    loss: Loss | Model,
+    params: Tree,
+    data: fx.Sequence,
+    key: jax.Array,
+    *,
+    optimizer: optax.GradientTransformation,
+    batch_size: int,
+    epochs: Any = 1,
+    shuffle: bool = True,
+    max_steps: Any = None,
+    model_state: Tree = None,
+    frozen: Tree = None,
+    gradient_hook: Callable[[Tree, Tree], Tree] | None = None,
+) -> LocalResult:
+    """Trains on one client's `data`, from a fresh optimiser state. For use inside a local function.
+
+    Each step descends the weighted mean loss of a batch's real rows. `epochs` and `max_steps` may be traced.
+    `gradient_hook(gradients, params)` returns the gradients to use instead; it sees the float arrays only.
+    """
+    model = as_model(loss)
+    shuffle_key, model_key = jax.random.split(key)
+    batches = data.batches(batch_size, shuffle_key if shuffle else None, epochs, max_steps)
+
+    def objective(floats: Tree, state: Arrays, batch: fx.Batch, step: Any) -> tuple[jax.Array, tuple[Totals, Arrays]]:
+        whole, step_key = with_trainable(params, floats), jax.random.fold_in(model_key, step)
+        totals, new_state = score(model, whole, frozen, state.tree, batch, step_key, training=True)
+        return totals.sums["loss"] / jnp.where(totals.weight != 0, totals.weight, 1), (totals, Arrays.of(new_state))
+
+    # As one jitted function, the model is traced once for both its types and the loop.
+    differentiate = jax.jit(jax.grad(objective, has_aux=True))
+
+    def train_step(carry: Tree, batch: fx.Batch) -> Tree:
+        floats, optimizer_state, state, totals, step = carry
+        gradients, (batch_totals, state) = differentiate(floats, state, batch, step)
+        if gradient_hook:
+            gradients = gradient_hook(gradients, floats)
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state, floats)
+        return optax.apply_updates(floats, updates), optimizer_state, state, totals.plus(batch_totals), step + 1
+
+    floats, state, first = trainable(params), Arrays.of(model_state), jnp.int32(0)
+    with jax.disable_jit(False):
+        _, (totals, _) = jax.eval_shape(differentiate, floats, state, jax.eval_shape(batches.element, first), first)
+    start = (floats, optimizer.init(floats), state, jax.tree.map(jnp.zeros_like, totals), first)
+    floats, _, state, totals, steps = fx.sequence_reduce(batches, start, train_step)
+    return LocalResult(with_trainable(params, floats), state.tree, steps, totals)

@@ -1,0 +1,9 @@
+"""Builds executor stacks, and runs computations on them."""
+
+from fedexec.language._current import set_default_runner
+from fedexec.runtimes._local import compose, default_runtime, local
+from fedexec.runtimes._runtime import Runtime
+
+__all__ = ["Runtime", "compose", "local"]
+
+set_default_runner(default_runtime)
