@@ -72,7 +72,7 @@ def mean(types: tuple[TensorType, ...], weight: TensorType | None) -> Monoid:
         def divisor(dtype: Any) -> Any:
             wrapped = state[len(types)].astype(dtype)
             return (
-                wrapped + state[-1].astype(dtype) * 2.0 ** jnp.iinfo(weight_type.dtype).bits if is_counted else wrapped
+                wrapped + state[-1].astype(dtype) * 2.0 ** np.iinfo(weight_type.dtype).bits if is_counted else wrapped
             )
 
         if weight is None:
@@ -94,7 +94,7 @@ def extreme(name: str, types: tuple[TensorType, ...]) -> Monoid:
 
     def neutral(dtype: Any) -> Any:
         if jnp.issubdtype(dtype, jnp.integer):
-            return jnp.iinfo(dtype).max if is_min else jnp.iinfo(dtype).min
+            return np.iinfo(dtype).max if is_min else np.iinfo(dtype).min
         return np.inf if is_min else -np.inf
 
     def report(state: Atoms) -> Atoms:
@@ -114,7 +114,7 @@ def bounded_total(name: str, types: tuple[TensorType, ...], bounds: tuple[int, .
 
     def lift(values: Atoms) -> Atoms:
         for value, bound in zip(values, bounds, strict=True):
-            limit = np.asarray(min(bound, jnp.iinfo(value.dtype).max), value.dtype)
+            limit = np.asarray(min(bound, np.iinfo(value.dtype).max), value.dtype)
             message = f"An input of {name} is outside its bounds, [0, {bound}]. Clip the inputs, or raise the bound"
             check((value >= 0) & (value <= limit), message)
         return sums.lift(values)
@@ -127,7 +127,7 @@ def modular_total(types: tuple[TensorType, ...], moduli: tuple[int, ...]) -> Mon
 
     def reduce(value: Any, top: Any) -> Any:
         # A modulus just past the dtype's range is a power of two.
-        return value & top if top == jnp.iinfo(top.dtype).max else value % (top + top.dtype.type(1))
+        return value & top if top == np.iinfo(top.dtype).max else value % (top + top.dtype.type(1))
 
     def add(a: Any, b: Any, top: Any) -> Any:
         room = top - b

@@ -51,7 +51,7 @@ class Flagging:
                     return tuple(function.call_python(atoms)), _flags_of(failures, function.checks)
             interpreter = Interpreter({}, function.checks)
             leaves, flags = interpreter.run(function.jaxpr, function.constants, jax.tree.leaves(atoms))
-            return tuple(flatten(structure.unflatten(map(jnp.asarray, leaves)))[0]), flags
+            return tuple(flatten(jax.tree.unflatten(structure, map(jnp.asarray, leaves)))[0]), flags
 
         return cls(call, function.checks)
 

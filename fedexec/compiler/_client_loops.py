@@ -132,7 +132,7 @@ class _Range:
     cancelled: Any
 
     def loop(self, steps: Any, body: Callable[[jax.Array, Tree], Tree], start: Tree) -> Tree:
-        def goes_on(state: tuple[jax.Array, Tree]) -> jax.Array:
+        def goes_on(state: tuple[jax.Array, Tree]) -> Any:
             cancelled = lax.dynamic_index_in_dim(self.cancelled, state[0] & 1, keepdims=False)
             return (state[0] < steps) & (cancelled == 0)
 

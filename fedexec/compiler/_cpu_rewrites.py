@@ -1,7 +1,8 @@
-"""Replacements for operations that XLA:CPU runs very slowly inside loops. They compute the same values."""
+"""Replacements for operations that XLA:CPU runs slowly inside loops. They compute the same values."""
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,12 +11,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-from fedexec.compiler._interpreter import Rule
-
 _LARGEST_UNROLLED_WINDOW = 64
+_NARROW = 32
 
 
-def channels_last_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+def channels_last_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> Any:
     """The convolution in NHWC/HWIO, the only layout that XLA:CPU gives to its fast routines inside a loop.
 
     Gradients make other layouts. The barriers keep XLA from folding the transposes back in.
@@ -34,7 +34,7 @@ def channels_last_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> 
     return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]))
 
 
-def pooling_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> jax.Array:
+def pooling_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> Any:
     """Gives each window's `source` to its extreme element, by reshapes and compares, if windows do not overlap."""
     window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
     keeps = params["select_prim"].bind
@@ -44,7 +44,7 @@ def pooling_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> ja
     if overlaps or not source.size or math.prod(window) > _LARGEST_UNROLLED_WINDOW:
         return primitives.select_and_scatter_add_p.bind(source, operand, **params)
 
-    # Pad or cut the operand to whole cells, each with its window at the start. Then split each axis into (cell, within).
+    # Pad or cut the operand to whole cells, each with its window first, and split each axis into (cell, within).
     cells = [max(size, stride) for size, stride in zip(window, strides, strict=True)]
     edges = [
         (low, count * cell - low - size, 0)
@@ -71,7 +71,24 @@ def pooling_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> ja
     return lax.pad(whole, np.zeros((), source.dtype), [(-low, -high, 0) for low, high, _ in edges])
 
 
-CPU_RULES: dict[Primitive, Rule] = {
+def narrow_weight_gradient(lhs: jax.Array, rhs: jax.Array, **params: Any) -> Any:
+    """`lhs.T @ rhs` with its long side innermost, if the other is too short to fill a vector register.
+
+    That is the weight gradient of a dense layer with few outputs, and this form is up to twice as fast.
+    """
+    multiply = primitives.dot_general_p.bind
+    if lhs.ndim == rhs.ndim == 2 and params["dimension_numbers"] == (((0,), (0,)), ((), ())):
+        narrow, wide = sorted((lhs, rhs), key=lambda operand: operand.shape[1])
+        is_plain = lhs.dtype == rhs.dtype and params["precision"] is None
+        if is_plain and 2 <= narrow.shape[1] <= min(_NARROW, wide.shape[1] // 4):
+            by_rows = params | {"dimension_numbers": (((1,), (0,)), ((), ()))}
+            product = lax.optimization_barrier(multiply(lax.optimization_barrier(narrow.T), wide, **by_rows))
+            return product if narrow is lhs else product.T
+    return multiply(lhs, rhs, **params)
+
+
+CPU_RULES: dict[Primitive, Callable[..., Any]] = {
     primitives.conv_general_dilated_p: channels_last_convolution,
     primitives.select_and_scatter_add_p: pooling_gradient,
+    primitives.dot_general_p: narrow_weight_gradient,
 }

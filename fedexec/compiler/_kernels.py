@@ -4,7 +4,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -78,14 +78,17 @@ class Device:
         leaves = [narrow(leaf) for leaf in leaves]
         if interpreting():
             with jax.default_device(self.xla):
-                return jax.block_until_ready(function(*structure.unflatten(jax.device_put(leaves, self.xla))))
+                return jax.block_until_ready(function(*jax.tree.unflatten(structure, jax.device_put(leaves, self.xla))))
         if not self._is_alone:
             leaves = jax.device_put(leaves, self.xla, may_alias=True)
         key = (self.xla, variant, structure, signature(leaves))
         kernel: _Kernel = owner.cached(key, lambda: self._compile(function, structure, leaves))
-        results = kernel.executable(*kernel.constants, *leaves)
-        for result in results:
-            result.block_until_ready()
+        done, *results = kernel.executable(*kernel.constants, *leaves)
+        if self.xla.platform == "cpu":
+            # block_until_ready keeps taking the GIL, which aborts an interpreter that exits meanwhile. This does not.
+            with suppress(BufferError):
+                memoryview(done).release()
+        done.block_until_ready()
         return kernel.result_structure.unflatten(results)
 
     def _compile(self, function: Callable[..., Tree], structure: Any, leaves: list[Any]) -> _Kernel:
@@ -98,7 +101,7 @@ class Device:
             passed = dict(zip(large, flat, strict=False))
             constants = [passed.get(index, constant) for index, constant in enumerate(closed.consts)]
             rules = CPU_RULES if self.xla.platform == "cpu" else {}
-            return Interpreter(rules).run(closed.jaxpr, constants, flat[len(large) :])[0]
+            return [np.uint8(0), *Interpreter(rules).run(closed.jaxpr, constants, flat[len(large) :])[0]]
 
         inputs = [abstract(leaf) for leaf in shared + leaves]
         with jax.default_device(self.xla):

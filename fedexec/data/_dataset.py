@@ -22,7 +22,7 @@ _ROWS_MAPPED_AT_ONCE = 4096
 class FederatedDataset:
     """Rows by client id, from `{id: rows}`. The rows are a pytree of arrays with a leading row axis, and are copied."""
 
-    def __init__(self, clients: Mapping[ClientId, Tree]) -> None:
+    def __init__(self, clients: Mapping[Any, Tree]) -> None:
         if not isinstance(clients, Mapping) or not clients:
             raise bad_data(
                 f"FederatedDataset needs a dict from client id to rows, but got {clients!r:.60}",

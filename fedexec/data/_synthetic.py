@@ -1,4 +1,4 @@
-"""The synthetic(alpha, beta) classification task of Li and others, "Federated Optimization in Heterogeneous Networks"."""
+"""The synthetic(alpha, beta) classification task of the FedProx study (github.com/litian96/FedProx)."""
 
 from typing import Any
 

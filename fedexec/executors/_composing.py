@@ -27,10 +27,10 @@ class ComposingExecutor(PlacingExecutor):
         super().__init__(server, self._children, _FETCHES_PER_EXECUTOR * (len(self._children) + 1))
 
     def _scatter(self, value: ClientValues | BroadcastValue) -> tuple[Any, ...]:
-        return tuple([
-            send(child, value.share(clients, share) if isinstance(value, ClientValues) else replace(value, cohort=share))
-            for child, (clients, share) in zip(self._children, value.cohort.shares(len(self._children)), strict=True)
-        ])  # fmt: skip
+        shares = value.cohort.shares(len(self._children))
+        if isinstance(value, ClientValues):
+            return tuple(map(send, self._children, [value.share(clients, share) for clients, share in shares]))
+        return tuple(map(send, self._children, [BroadcastValue(value.value, share) for _, share in shares]))
 
     def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> ClientValues:
         for index, part in enumerate(parts):

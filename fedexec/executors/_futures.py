@@ -3,61 +3,77 @@
 A value that is ready stands for itself, since most are, and a `Future` costs more than most operations.
 """
 
+import atexit
+import copy
 import queue
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-from fedexec.language._errors import ExecutionError
+from fedexec.language._errors import Error, ExecutionError
 
 Eventual = Any
 """A value, or a `Future` of one."""
 
 _JOIN_SECONDS = 0.25
+_EXIT_SECONDS = 1.5
+
+_working: set[int] = set()
 
 
 def result_of(eventual: Eventual) -> Any:
-    return eventual.result() if isinstance(eventual, Future) else eventual
+    if not isinstance(eventual, Future):
+        return eventual
+    failure = eventual.exception()
+    if isinstance(failure, Error):
+        # Raising the stored one would tie the waiter's frames, and the ids in them, to the table.
+        raise copy.copy(failure) from failure.__cause__
+    return eventual.result()
 
 
 def after(inputs: Sequence[Eventual], function: Callable[..., Eventual]) -> Eventual:
     """`function(*inputs)`, once they all exist. It must not block. The first failure, of any of them, is the result."""
-    pending = [item for item in inputs if isinstance(item, Future) and not item.done()]
-    if not pending:
-        return _attempt(lambda: function(*map(result_of, inputs)))
+    futures = [item for item in inputs if type(item) is Future]
+    if not futures:
+        return attempt(function, *inputs)
     outcome: Future[Any] = Future()
     # Futures keep their callbacks for good, so the callback lets go of the inputs itself.
-    waiting = [(inputs, function)]
-    remaining = iter(range(len(pending) - 1, -1, -1))
+    waiting = [lambda: function(*map(result_of, inputs))]
+    remaining = iter(range(len(futures) - 1, -1, -1))
 
     def arrive(future: Future[Any]) -> None:
-        failure = future.exception()
-        if next(remaining) == 0 or failure:
-            with suppress(IndexError):  # an earlier failure has taken them
-                _settle(outcome, _resume(*waiting.pop(), future if failure else None))
+        failed = future.exception() is not None
+        if next(remaining) == 0 or failed:
+            try:
+                resume = waiting.pop()
+            except IndexError:  # an earlier failure has settled it
+                return
+            result = future if failed else attempt(resume)
+            del resume
+            _settle(outcome, result)
 
-    for item in inputs:
-        if isinstance(item, Future) and item.done() and item.exception():
-            return item
-    for item in pending:
-        item.add_done_callback(arrive)
+    for future in futures:
+        future.add_done_callback(arrive)
     return outcome
 
 
-def _resume(inputs: Sequence[Eventual], function: Callable[..., Eventual], failed: Future[Any] | None) -> Eventual:
-    return failed or _attempt(lambda: function(*map(result_of, inputs)))
-
-
-def _attempt(function: Callable[[], Eventual], catching: type[BaseException] = Exception) -> Eventual:
+def attempt(function: Callable[..., Eventual], *arguments: Any, catching: type[BaseException] = Exception) -> Eventual:
+    """The result of the call, or its failure as a future."""
     try:
-        return function()
+        return function(*arguments)
     except catching as error:
-        # The traceback's frames would keep ids alive. The error's cause still has its own.
-        return _failed(error.with_traceback(None) if isinstance(error, ExecutionError) else error)
+        return _failed(without_ids(error))
+
+
+def without_ids(error: BaseException) -> BaseException:
+    """`error`, rid of the frames that would keep ids alive for as long as it is kept. Its cause keeps its own."""
+    traceback.clear_frames(error.__traceback__)
+    return error.with_traceback(None) if isinstance(error, ExecutionError) else error
 
 
 def _failed(error: BaseException) -> Future[Any]:
@@ -125,12 +141,22 @@ class Pool:
 def _work(tasks: queue.SimpleQueue[list[Any] | None], unfinished: set[Future[Any]]) -> None:
     while task := tasks.get():
         future = task.pop()
+        _working.add(threading.get_ident())
         # The function, and the ids that it holds, go before anyone hears of the result.
-        result = None if future.done() else _attempt(task.pop(), BaseException)
+        result = None if future.done() else attempt(task.pop(), catching=BaseException)
         unfinished.discard(future)
         _settle(future, result)
         del task, future, result
+        _working.discard(threading.get_ident())
     tasks.put(None)
+
+
+@atexit.register
+def _let_cancelled_work_end() -> None:
+    # A daemon thread that comes back from XLA while the interpreter shuts down aborts the process.
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _working and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _closed() -> ExecutionError:

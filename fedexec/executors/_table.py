@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fedexec.executors._futures import Eventual, Pool, after, result_of
+from fedexec.executors._futures import Eventual, Pool, after, attempt, result_of, without_ids
 from fedexec.executors._protocol import Executor, Index, OwnedId, close_all, stats_of
 from fedexec.language._errors import ExecutionError, user_source
 
@@ -26,7 +26,7 @@ class TableExecutor(ABC):
         self._keys = itertools.count()
 
     def create_value(self, value: Any) -> OwnedId:
-        return self._own(after((), lambda: self._embed(value)))
+        return self._own(attempt(self._embed, value))
 
     def create_struct(self, elements: Sequence[OwnedId] | Mapping[str, OwnedId]) -> OwnedId:
         if isinstance(elements, Mapping):
@@ -43,10 +43,10 @@ class TableExecutor(ABC):
         return self._derive([function, argument], self._call)
 
     def wait(self, value_id: OwnedId) -> None:
-        self._wait(result_of(self._look_up(value_id)))
+        self._when_ready(value_id, self._wait)
 
     def materialize(self, value_id: OwnedId) -> Any:
-        return self._materialize(result_of(self._look_up(value_id)))
+        return self._when_ready(value_id, self._materialize)
 
     def dispose(self, value_id: OwnedId) -> None:
         self._look_up(value_id)
@@ -81,6 +81,13 @@ class TableExecutor(ABC):
 
     @abstractmethod
     def _materialize(self, value: Any) -> Any: ...
+
+    def _when_ready(self, value_id: OwnedId, function: Callable[[Any], Any]) -> Any:
+        try:
+            return function(result_of(self._look_up(value_id)))
+        except BaseException as error:
+            without_ids(error)
+            raise
 
     def _derive(self, inputs: Sequence[OwnedId], function: Callable[..., Eventual]) -> OwnedId:
         return self._own(after([self._look_up(value_id) for value_id in inputs], function))

@@ -21,7 +21,9 @@ def embed(value: Any) -> Any:
         raise ExecutionError(f"{value!r} is not a local function. Run it on fx.Runtime(executor).")
     if callable(value):
         return LocalFunction(value, f"`{getattr(value, '__name__', value)}`")
-    return jax.tree.map(_embed_leaf, value)
+    leaves, structure = jax.tree.flatten(value)
+    # Nothing is narrowed here: this thread may not have the settings of the function that will read it.
+    return jax.tree.unflatten(structure, [leaf if _is_fixed(leaf) else own(leaf, "create_value") for leaf in leaves])
 
 
 def pick(source: Any, index: Index) -> Any:
@@ -38,7 +40,5 @@ def pick(source: Any, index: Index) -> Any:
         raise ExecutionError(f"There is no element {index!r} to select: the struct has {known}.") from None
 
 
-def _embed_leaf(leaf: Any) -> Any:
-    # Nothing is narrowed here: this thread may not have the settings of the function that will read it.
-    is_fixed = isinstance(leaf, jax.Array | ClientValues) or (isinstance(leaf, np.ndarray) and not leaf.flags.writeable)
-    return leaf if is_fixed else own(leaf, "create_value")
+def _is_fixed(leaf: Any) -> bool:
+    return not leaf.flags.writeable if type(leaf) is np.ndarray else isinstance(leaf, ClientValues | jax.Array)

@@ -133,7 +133,7 @@ def _secure(name: str, value: Tree, argument: str, bound: Tree, smallest: int) -
         )
     bounds = tuple(map(int, leaves))
     for atom, limit in zip(member.tensors, bounds, strict=True):
-        if argument == "modulus" and limit - 1 > jnp.iinfo(atom.dtype).max:
+        if argument == "modulus" and limit - 1 > np.iinfo(atom.dtype).max:
             raise misuse(
                 f"{name} returns values below the modulus {limit}, which {atom.dtype} cannot hold",
                 "Use a smaller modulus, or cast the value to a wider or unsigned dtype.",

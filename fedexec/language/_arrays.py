@@ -21,7 +21,7 @@ _COARSE_BUCKET_BYTES = 64 << 20
 
 
 def is_key(array: Any) -> bool:
-    return not isinstance(array.dtype, np.dtype) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return not isinstance(array.dtype, np.dtype) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def is_number_list(node: Any) -> bool:

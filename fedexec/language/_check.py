@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import jax
@@ -86,7 +86,7 @@ def _on_concrete(holds: Any, *, check: Check) -> list[Any]:
 
 
 def _under_plain_jit(holds: Any, *, check: Check) -> list[Any]:
-    jax.debug.callback(partial(_on_concrete, check=check), holds)
+    jax.debug.callback(lambda concrete: None if concrete else check.report(), holds)
     return []
 
 

@@ -10,6 +10,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def snapshot(function: Any, seen: dict[int, Any] | None = None) -> Any:
@@ -17,7 +18,10 @@ def snapshot(function: Any, seen: dict[int, Any] | None = None) -> Any:
     seen = {} if seen is None else seen
     if isinstance(function, functools.partial):
         keywords = {name: snapshot(value, seen) for name, value in function.keywords.items()}
-        return functools.partial(*[snapshot(part, seen) for part in (function.func, *function.args)], **keywords)
+        arguments = [snapshot(argument, seen) for argument in function.args]
+        return functools.partial(snapshot(function.func, seen), *arguments, **keywords)
+    if isinstance(function, np.ndarray) and function.flags.writeable:
+        return function.copy()
     if isinstance(function, _JITTED):  # the eager stack ignores jit
         return snapshot(function.__wrapped__, seen)
     if not isinstance(function, FunctionType) or not function.__closure__:

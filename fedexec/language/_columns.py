@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedexec.language._arrays import HostArray, Tree, aligned_zeros, bucket, is_key, narrow, read_only
@@ -62,7 +63,7 @@ class Stacked:
     def member(self, index: Any) -> Any:
         data = self.data[index]
         if self.key_dtype is not None:
-            return jax.random.wrap_key_data(np.array(data), dtype=self.key_dtype)
+            return jax.random.wrap_key_data(jnp.array(data), dtype=self.key_dtype)
         return read_only(data) if isinstance(data, np.ndarray) else data
 
     def take(self, positions: slice | HostArray) -> "Stacked":
@@ -164,7 +165,8 @@ class Ragged:
     def row_indices(self) -> HostArray:
         """The buffer position of every row, client by client."""
         starts = np.cumsum(self.lengths) - self.lengths
-        return np.repeat(self.offsets - starts, self.lengths) + np.arange(self.lengths.sum())
+        indices: HostArray = np.repeat(self.offsets - starts, self.lengths) + np.arange(self.lengths.sum())
+        return indices
 
     def member(self, index: int) -> Stored:
         length = int(self.lengths[index])

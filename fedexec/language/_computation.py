@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, overload
 
@@ -47,7 +47,7 @@ class Computation:
                 f"Choose among its parameters: {self._signature}",
             )
         self._static = names | {position for position, name in enumerate(self._positional) if name in names}
-        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._graphs: OrderedDict[Any, Graph] = OrderedDict()
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Local functions: plain JAX functions, traced once on the types of one member."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +17,7 @@ from fedexec.language._check import Check, checks_in
 from fedexec.language._closures import snapshot
 from fedexec.language._errors import Error, FederatedTypeError, mismatch, user_source
 from fedexec.language._sequence import is_sequence
-from fedexec.language._types import MemberType, SequenceType, flatten
+from fedexec.language._types import AtomType, MemberType, SequenceType, flatten
 
 inside_local_function: ContextVar[bool] = ContextVar("inside a local function", default=False)
 
@@ -55,12 +56,9 @@ class TracedFunction:
 
     def call_python(self, atoms: tuple[Any, ...]) -> list[Any]:
         """Runs the Python callable on real values, from atoms to atoms."""
-        arguments = jax.tree_util.treedef_tuple([p.structure for p in self.parameters]).unflatten(atoms)
+        arguments = jax.tree.unflatten(jax.tree_util.treedef_tuple([p.structure for p in self.parameters]), atoms)
         results, _ = flatten(as_result(self.python(*jax.tree.map(_strong, arguments))))
-        return [
-            atom.stored(expected.capacity) if isinstance(expected, SequenceType) else atom.astype(expected.dtype)
-            for atom, expected in zip(results, self.result.atoms, strict=True)
-        ]
+        return list(map(_conform, results, self.result.atoms))
 
 
 @contextmanager
@@ -104,6 +102,13 @@ def as_jax(leaf: Any) -> jax.Array:
     return jnp.asarray(narrow(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf)
 
 
+def _conform(atom: Any, expected: AtomType) -> Any:
+    # Real values may differ from traced ones in a sequence's bound, and where a loop never ran to fix a dtype.
+    if isinstance(expected, SequenceType):
+        return dataclasses.replace(atom, bound=expected.bound).stored()
+    return atom if atom.dtype == expected.dtype else atom.astype(expected.dtype)
+
+
 def _strong(leaf: Any) -> jax.Array:
     array = as_jax(leaf)
     return array if is_key(array) or not array.weak_type else lax.convert_element_type(array, array.dtype)
@@ -111,7 +116,7 @@ def _strong(leaf: Any) -> jax.Array:
 
 def adopt_dtypes(start: Tree, result: Tree) -> Tree:
     """`start`, with each Python number in the dtype that a fold makes of it, as `lax.scan` has it."""
-    if jax.tree.structure(start) != jax.tree.structure(result):
+    if flatten(start)[1] != flatten(result)[1]:
         return jax.tree.map(_strong, start)
 
     def adopt(leaf: Any, target: Any) -> jax.Array:

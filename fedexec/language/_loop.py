@@ -49,13 +49,13 @@ def _loop_jvp(step: Body, bound: int | None, primals: Tree, tangents: Tree) -> t
         )
     check(primals[0] <= bound, "A sequence is longer than its static bound, so its gradient would be wrong")
     leaves, structure = jax.tree.flatten(primals)
-    directions = structure.flatten_up_to(tangents)
+    directions = jax.tree.leaves(tangents)
     # The row buffer may be a whole dataset: it must not get a tangent of zeros.
     moving = [index for index, direction in enumerate(directions) if not isinstance(direction, SymbolicZero)]
 
     def scanned(*moved: jax.Array) -> Tree:
         replaced = dict(zip(moving, moved, strict=True))
-        count, closure, start = structure.unflatten([replaced.get(i, leaf) for i, leaf in enumerate(leaves)])
+        count, closure, start = jax.tree.unflatten(structure, [replaced.get(i, x) for i, x in enumerate(leaves)])
 
         def masked(carry: Tree, index: jax.Array) -> tuple[Tree, None]:
             return lax.cond(index < count, lambda: step(closure, carry, index), lambda: carry), None

@@ -183,7 +183,7 @@ def view_as_sequence(rows: Tree, subject: str, take_in: Callable[[Any, str], Any
     length = leading_size(leaves, subject, "row")
     if length == 0:  # a loop's body reads a row even if it never runs
         leaves = [_one_row(leaf) for leaf in leaves]
-    return Stored(length, length, structure.unflatten(leaves), 0)
+    return Stored(length, length, jax.tree.unflatten(structure, leaves), 0)
 
 
 def is_sequence(node: Any) -> bool:

@@ -90,7 +90,8 @@ def sequence_sum(sequence: Any) -> Any:
     for total, wraps in totals:
         if _is_integer(total):
             check(wraps == 0, overflow_message("sequence_sum", total.dtype))
-    return structure.unflatten([total.astype(leaf.dtype) for (total, _), leaf in zip(totals, leaves, strict=True)])
+    narrowed = [total.astype(leaf.dtype) for (total, _), leaf in zip(totals, leaves, strict=True)]
+    return jax.tree.unflatten(structure, narrowed)
 
 
 def _add(running: tuple[jax.Array, jax.Array], value: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
-_SWITCHES = (
+_SWITCHES: tuple[Any, ...] = (
     jax.enable_x64,
     jax.default_matmul_precision,
     jax.default_prng_impl,
@@ -35,4 +36,4 @@ class Settings:
 
 def interpreting() -> bool:
     """Whether JAX runs control flow in Python, on real values."""
-    return bool(jax.config.jax_disable_jit)
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]

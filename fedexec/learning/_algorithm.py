@@ -41,7 +41,7 @@ class State:
 
     def packed(self) -> "State":
         """With its static leaves hidden, so that a computation can take it."""
-        hidden = {name: Arrays.of(getattr(self, name)) for name in _MODEL_FIELDS}
+        hidden: dict[str, Any] = {name: Arrays.of(getattr(self, name)) for name in _MODEL_FIELDS}
         return replace(self, **hidden)
 
     def unpacked(self) -> "State":
@@ -57,10 +57,9 @@ def require_count(name: str, value: object) -> None:
 
 
 def require_cohort(subject: str, cohort: object) -> None:
-    is_placed = isinstance(cohort, fx.ClientValues)
     if not isinstance(cohort, fx.ClientValues) or not isinstance(cohort.type.member.abstract(), fx.Sequence):
         raise fx.FederatedTypeError(
             f"{subject} needs a sequence of rows for each client.\n  expected: {{rows*}}@CLIENTS\n"
-            f"  got:      {cohort.type if is_placed else type(cohort).__name__}\n"
+            f"  got:      {cohort.type if isinstance(cohort, fx.ClientValues) else type(cohort).__name__}\n"
             "Pass data.select(ids), data.sample(n) or data.all(), or fx.at_clients([fx.sequence(rows), ...])."
         )

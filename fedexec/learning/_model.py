@@ -103,7 +103,7 @@ def to_python(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: int(value) if name in COUNTS else value for name, value in converted.items()}
 
 
-def _per_row(name: str, values: Any, batch: fx.Batch, any_rank: bool = False) -> jax.Array:
+def _per_row(name: str, values: Any, batch: fx.Batch, any_rank: bool = False) -> Any:
     values = jnp.asarray(values)
     if (values.shape[:1] if any_rank else values.shape) != batch.mask.shape:
         raise fx.FederatedTypeError(

@@ -1,7 +1,7 @@
 """One call of a computation: hands its plan to an executor, and assembles the results."""
 
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from fedexec.executors import Executor, Intrinsic, OwnedId, ServerValue
 from fedexec.language._clients import ClientValues
 from fedexec.language._cohort import Cohort
 from fedexec.language._columns import Stacked
-from fedexec.language._errors import misuse
+from fedexec.language._errors import Error, ExecutionError, misuse, user_source
 from fedexec.language._graph import Graph
 from fedexec.language._intrinsics import NEEDS_CLIENTS
 from fedexec.language._types import CLIENTS, SERVER
@@ -33,23 +33,31 @@ class Call:
         self._operands: dict[Operand, OwnedId] = {}
 
     def run(self) -> Any:
-        plan = self._plan
         try:
-            for index, instruction in enumerate(plan.instructions):
-                if instruction.kind not in _SOURCES:
-                    self._operands[Operand(index, None, False)] = self._start(instruction)
-            server_ids = [self._operand(operand) for operand in plan.server_results]
-            client_ids = [self._operand(operand) for operand in plan.client_results]
-            self._release(keep=server_ids + client_ids)  # so that each intermediate value goes after its last use
-            atoms = [atom for held in server_ids for atom in self._executor.materialize(held).value]
-            report_failures(plan.watches, atoms[len(atoms) - len(plan.watches) :], self._cohort)
-            columns = chain(*[self._executor.materialize(held).columns for held in client_ids])
-        except BaseException:
+            atoms, columns = self._execute()
+        except BaseException as error:
             self.cancellation.cancel()
-            raise
+            if isinstance(error, Error) or not isinstance(error, Exception):
+                raise
+            raise ExecutionError(f"An executor failed in `{self._graph.name}` ({user_source()}): {error!r}") from error
         finally:
             self._release(keep=[])
-        return self._graph.result_structure.unflatten(self._results(iter(atoms), columns))
+        watches = self._plan.watches
+        report_failures(watches, atoms[len(atoms) - len(watches) :], self._cohort)
+        return self._graph.result_structure.unflatten(self._results(iter(atoms), iter(columns)))
+
+    def _execute(self) -> tuple[list[Any], list[Any]]:
+        """The atoms of the results at the server, and the columns of those at the clients."""
+        for index, instruction in enumerate(self._plan.instructions):
+            if instruction.kind not in _SOURCES:
+                self._operands[Operand(index, None, False)] = self._start(instruction)
+        server_ids = [self._operand(operand) for operand in self._plan.server_results]
+        client_ids = [self._operand(operand) for operand in self._plan.client_results]
+        self._release(keep=server_ids + client_ids)  # so that each intermediate value goes after its last use
+        return (
+            [atom for held in server_ids for atom in self._executor.materialize(held).value],
+            [column for held in client_ids for column in self._executor.materialize(held).columns],
+        )
 
     def _results(self, atoms: Iterator[Any], columns: Iterator[Any]) -> Iterator[Any]:
         for result in self._graph.results:

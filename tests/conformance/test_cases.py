@@ -1,4 +1,4 @@
-"""`cases.json` holds programs with the outcomes that TensorFlow Federated 0.87 gave, except where we differ on purpose."""
+"""`cases.json` holds programs with the outcomes of TensorFlow Federated 0.87, unless we differ on purpose."""
 
 import functools
 import json

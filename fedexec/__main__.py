@@ -1,0 +1,3 @@
+from fedexec.cli import main
+
+main()
