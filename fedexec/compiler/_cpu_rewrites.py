@@ -1,8 +1,13 @@
-"""Replacements for operations that XLA:CPU runs slowly inside loops. They compute the same values."""
+"""Replacements for operations that XLA:CPU runs slowly, or unsafely, inside loops. They compute the same values.
+
+Unsafely: a partitioned kernel or a grouped convolution leaves a spent task in the thread pool's queue. While busy
+children keep the queue from draining, those fill it. Eigen's tasks then run inline and overwrite one another's
+blocks, which gives wrong convolutions (JAX 0.10.2 and 0.12.2). So neither kind of operation may reach XLA.
+"""
 
 import itertools
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
+
+from fedexec.language._exact import summing_dtype
+
+CPU_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 _LARGEST_UNROLLED_WINDOW = 64
 _NARROW = 32
@@ -24,7 +33,7 @@ def channels_last_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> 
     rank = lhs.ndim
     activations = (0, rank - 1, *range(1, rank - 1))
     wanted = lax.ConvDimensionNumbers(activations, (rank - 1, rank - 2, *range(rank - 2)), activations)
-    convolve = primitives.conv_general_dilated_p.bind
+    convolve = _grouped_convolution if params["feature_group_count"] > 1 else primitives.conv_general_dilated_p.bind
     if params["dimension_numbers"] == wanted:
         return convolve(lhs, rhs, **params)
     lhs, rhs = lax.optimization_barrier(
@@ -32,6 +41,30 @@ def channels_last_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> 
     )
     convolved = lax.optimization_barrier(convolve(lhs, rhs, **params | {"dimension_numbers": wanted}))
     return convolved.transpose(np.argsort([result[0], *result[2:], result[1]]))
+
+
+def _grouped_convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> Any:
+    """Takes NHWC/HWIO. A depthwise one is a sum of shifted products, and any other runs group by group."""
+    groups, (*window, inputs, _) = params["feature_group_count"], rhs.shape
+    result = jax.eval_shape(partial(primitives.conv_general_dilated_p.bind, **params), lhs, rhs)
+    if not (lhs.size and rhs.size and result.size):
+        return jnp.zeros(result.shape, result.dtype)
+    if inputs > 1 or math.prod(window) > _LARGEST_UNROLLED_WINDOW:
+        convolve = partial(primitives.conv_general_dilated_p.bind, **params | {"feature_group_count": 1})
+        by_group = [jnp.moveaxis(operand.reshape(*operand.shape[:-1], groups, -1), -2, 0) for operand in (lhs, rhs)]
+        return jnp.moveaxis(lax.map(lambda pair: convolve(*pair), by_group), 0, -2).reshape(result.shape)
+
+    edges = [(*sides, step - 1) for sides, step in zip(params["padding"], params["lhs_dilation"], strict=True)]
+    padded = lax.optimization_barrier(lax.pad(lhs, np.zeros((), lhs.dtype), [(0, 0, 0), *edges, (0, 0, 0)]))
+    dtype = summing_dtype(result.dtype)
+    total = jnp.zeros((*result.shape[:-1], groups, result.shape[-1] // groups), dtype)
+    for tap in itertools.product(*map(range, window)):
+        starts = np.multiply(tap, params["rhs_dilation"])
+        stops = starts + (np.array(result.shape[1:-1]) - 1) * params["window_strides"] + 1
+        shifted = lax.slice(padded, (0, *starts, 0), (len(lhs), *stops, groups), (1, *params["window_strides"], 1))
+        weights = jnp.broadcast_to(rhs[tap].reshape(groups, -1), total.shape)
+        total += shifted[..., None].astype(dtype) * weights.astype(dtype)
+    return total.reshape(result.shape).astype(result.dtype)
 
 
 def pooling_gradient(source: jax.Array, operand: jax.Array, **params: Any) -> Any:
@@ -87,7 +120,7 @@ def narrow_weight_gradient(lhs: jax.Array, rhs: jax.Array, **params: Any) -> Any
     return multiply(lhs, rhs, **params)
 
 
-CPU_RULES: dict[Primitive, Callable[..., Any]] = {
+CPU_RULES: dict[Primitive, Any] = {
     primitives.conv_general_dilated_p: channels_last_convolution,
     primitives.select_and_scatter_add_p: pooling_gradient,
     primitives.dot_general_p: narrow_weight_gradient,

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedexec.compiler._cpu_rewrites import CPU_RULES
+from fedexec.compiler._cpu_rewrites import CPU_OPTIONS, CPU_RULES
 from fedexec.compiler._interpreter import Interpreter
 from fedexec.language._arrays import Tree, narrow
 from fedexec.language._settings import Settings, interpreting
@@ -117,7 +117,7 @@ class Device:
             if key in _executables:
                 _executables.move_to_end(key)
                 return _executables[key]
-        executable = lowered.compile()
+        executable = lowered.compile(CPU_OPTIONS if self.xla.platform == "cpu" else None)
         with _executables_lock:
             self.compilations += 1
             if "callback" not in text:  # the text does not say which Python function is called back

@@ -33,7 +33,7 @@ def slow_operations(found):
         if equation.primitive.name == "conv_general_dilated":
             lhs, rhs, out = equation.params["dimension_numbers"]
             rank = len(lhs)
-            return (lhs, rhs, out) != (
+            return equation.params["feature_group_count"] > 1 or (lhs, rhs, out) != (
                 last := (0, rank - 1, *range(1, rank - 1)),
                 (rank - 1, rank - 2, *range(rank - 2)),
                 last,
@@ -163,3 +163,29 @@ def test_the_stack_compiles_rewritten_functions(monkeypatch):
     assert_close(run(lambda v: fx.federated_sum(fx.federated_map(slow, v)), fx.at_clients([x])), slow(x))
     assert any("convolution" in text for text in modules)
     assert not any("select_and_scatter" in text for text in modules)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_busy_children_get_right_convolutions_in_long_loops(groups):
+    """Without the safeguards, every step from about the 250th on is wrong."""
+    random = np.random.default_rng(0)
+    shapes = (20, 11, 11, 64), (3, 3, 64, 32), (3, 3, 32 // groups, 32)
+    x, first, second = (random.normal(size=shape).astype("f4") for shape in shapes)
+
+    def convolve(x, kernel, groups=1):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(x, kernel, (1, 1), [(2, 2)] * 2, None, None, layout, groups)
+
+    def checksums(zero):
+        def step(carried, _):
+            y = rest = convolve(lax.optimization_barrier(x + carried * zero), first)
+            for _ in range(4):
+                rest = jnp.exp(jnp.tanh(rest)) if groups == 1 else convolve(rest[:2, :4, :4], second, groups)
+                rest = lax.optimization_barrier(rest)
+            return rest.ravel()[0] * zero, lax.bitcast_convert_type(y, jnp.uint32).sum()
+
+        return lax.scan(step, zero, length=600)[1]
+
+    with fx.local(children=2):
+        sums = run(lambda zeros: fx.federated_map(checksums, zeros), fx.at_clients([0.0, 0.0]))
+    assert len(np.unique(sums.stacked())) == 1
