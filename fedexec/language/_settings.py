@@ -36,4 +36,4 @@ class Settings:
 
 def interpreting() -> bool:
     """Whether JAX runs control flow in Python, on real values."""
-    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined, unused-ignore]
