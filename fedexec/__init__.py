@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from fedexec import aggregators, data, executors
+from fedexec._version import __version__
 from fedexec.language import (
     CLIENTS,
     SERVER,
@@ -24,6 +25,7 @@ from fedexec.language import (
     Tree,
     Value,
     WorkerError,
+    WorkerWarning,
     at_clients,
     check,
     federated_aggregate,
@@ -49,12 +51,10 @@ from fedexec.language import (
     sequence_sum,
     zeros_like,
 )
-from fedexec.runtimes import Runtime, compose, local
+from fedexec.runtimes import Runtime, compose, listen, local, remote
 
 if TYPE_CHECKING:
     from fedexec import learning
-
-__version__ = "0.1.0"
 
 __all__ = [
     "CLIENTS",
@@ -76,6 +76,8 @@ __all__ = [
     "Tree",
     "Value",
     "WorkerError",
+    "WorkerWarning",
+    "__version__",
     "aggregators",
     "at_clients",
     "check",
@@ -100,7 +102,9 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "learning",
+    "listen",
     "local",
+    "remote",
     "sequence",
     "sequence_map",
     "sequence_reduce",

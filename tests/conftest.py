@@ -1,13 +1,18 @@
+import os
 import threading
+from contextlib import contextmanager
 
 import pytest
 
+import fedexec as fx
 from tests.support import STACKS, eventually
+from tests.workers import Workers, addresses
 
 
-def checked(name):
+@contextmanager
+def leaking_nothing(build):
     threads = set(threading.enumerate())
-    with STACKS[name]() as runtime:
+    with build() as runtime:
         yield runtime
         eventually(lambda: runtime.stats()["live_ids"] == 0)  # while open: closing would hide a leak
     eventually(lambda: set(threading.enumerate()) <= threads)
@@ -15,10 +20,37 @@ def checked(name):
 
 @pytest.fixture(params=STACKS)
 def every_runtime(request):
-    yield from checked(request.param)
+    with leaking_nothing(STACKS[request.param]) as runtime:
+        yield runtime
 
 
 @pytest.fixture(params=["eager", "tree"])
 def runtime(request):
-    """The reference stack, and the one that has every kind of executor."""
-    yield from checked(request.param)
+    """The reference stack, and the one that has every kind of local executor."""
+    with leaking_nothing(STACKS[request.param]) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_config_folder(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
+@pytest.fixture(scope="session")
+def pair():
+    """Two workers that hold no data, and that no test may harm."""
+    with Workers() as start:
+        yield start("--name", "left"), start("--name", "right")
+
+
+@pytest.fixture
+def remote(pair):
+    with leaking_nothing(lambda: fx.remote(addresses(*pair))) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def start():
+    """Starts workers that end with the test."""
+    with Workers() as workers:
+        yield workers

@@ -1,15 +1,33 @@
 """The `fedexec` command."""
 
+from typing import Any
+
 import click
 
 import fedexec as fx
+from fedexec.cli._certs import certs
 from fedexec.cli._simulate import simulate
+from fedexec.cli._status import status
+from fedexec.cli._worker import worker
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog="Example: fedexec simulate --rounds 50")
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except fx.Error as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Example: fedexec simulate --rounds 50",
+)
 @click.version_option(fx.__version__, prog_name="fedexec")
 def main() -> None:
     """A federated computation runtime on JAX."""
 
 
-main.add_command(simulate)
+for command in (certs, simulate, status, worker):
+    main.add_command(command)

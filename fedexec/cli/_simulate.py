@@ -43,14 +43,11 @@ def simulate(rounds: int, clients: int, clients_per_round: int | None, learning_
     algorithm = fx.learning.fed_avg(model, optax.sgd(learning_rate), batch_size=10)
     state = algorithm.init({"weights": jnp.zeros((60, 10)), "bias": jnp.zeros(10)}, seed=seed)
     sampler = np.random.default_rng(seed)
-    try:
-        with trange(rounds, desc="training", unit="round") as progress:
-            for _ in progress:
-                state, metrics = algorithm.step(state, train.sample(cohort_size, sampler))
-                progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
-        scores = fx.learning.evaluate(model, state, test.all())
-    except fx.Error as error:
-        raise click.ClickException(str(error)) from error
+    with trange(rounds, desc="training", unit="round") as progress:
+        for _ in progress:
+            state, metrics = algorithm.step(state, train.sample(cohort_size, sampler))
+            progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+    scores = fx.learning.evaluate(model, state, test.all())
     click.echo(f"{rounds} rounds in {time.perf_counter() - started:.1f} s")
     click.echo(
         f"held-out accuracy: {scores['accuracy']:.1%} on {scores['examples']:,} rows (loss {scores['loss']:.3f})"

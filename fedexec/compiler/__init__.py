@@ -2,7 +2,7 @@
 
 from fedexec.compiler._checks import report_failures
 from fedexec.compiler._client_loops import Cancellation, ClientLoop
-from fedexec.compiler._kernels import IDENTITY, Device, LocalFunction
+from fedexec.compiler._kernels import IDENTITY, Device, FlatFunction, LocalFunction
 from fedexec.compiler._plan import Instruction, Operand, Plan, compile_graph
 from fedexec.compiler._program import Kind
 
@@ -11,6 +11,7 @@ __all__ = [
     "Cancellation",
     "ClientLoop",
     "Device",
+    "FlatFunction",
     "Instruction",
     "Kind",
     "LocalFunction",

@@ -19,9 +19,10 @@ from fedexec.compiler._kernels import Device, LocalFunction
 from fedexec.language._arrays import Tree, aligned_zeros, bucket
 from fedexec.language._clients import ClientValues
 from fedexec.language._cohort import Cohort
-from fedexec.language._columns import Column, Ragged, Rows, Stacked
+from fedexec.language._columns import Local, Ragged, Rows, Stacked
 from fedexec.language._errors import ExecutionError
 from fedexec.language._local import as_result
+from fedexec.language._pinned import fetched
 from fedexec.language._sequence import Stored, is_sequence
 from fedexec.language._types import AtomType, MemberType, SequenceType, atom_type, flatten
 
@@ -75,15 +76,14 @@ class ClientLoop:
 
     def _map(self, device: Device, arguments: Tree) -> ClientValues:
         result, count, columns = self._result_type(arguments), self.cohort.count, _columns(arguments)
-        capacity = bucket(count, sum(column.item_bytes for column in columns) + sum(map(_bytes, result.tensors)) + 4)
+        capacity = bucket(count, sum(column.item_bytes for column in columns) + result.nbytes + 4)
         # How many rows the clients return is known only afterwards. Guess, and run again if they did not fit.
         given = [int(column.lengths.sum()) + count for column in columns if isinstance(column, Ragged)]
         sequences = {index: atom for index, atom in enumerate(result.atoms) if isinstance(atom, SequenceType)}
         rows = {index: min(count * atom.capacity, max(given, default=math.inf)) for index, atom in sequences.items()}
         while True:
             room = {
-                index: bucket(int(rows[index]) + atom.capacity, sum(map(_bytes, atom.row.tensors)))
-                for index, atom in sequences.items()
+                index: bucket(int(rows[index]) + atom.capacity, atom.row.nbytes) for index, atom in sequences.items()
             }
             mapping = partial(_map_clients, self.function, result.atoms, capacity, room)
             outputs = self._launch(device, (capacity, *room.values()), mapping, arguments, capacity)
@@ -107,7 +107,7 @@ class ClientLoop:
         def padded(leaf: Any) -> Tree:
             if not isinstance(leaf, ClientValues):
                 return leaf
-            return leaf.structure.unflatten([_PerClient(c.padded(capacity, device.xla)) for c in leaf.columns])
+            return leaf.structure.unflatten([_PerClient(c.padded(capacity, device.xla)) for c in _columns(leaf)])
 
         clients = _Range(np.int32(self.cohort.count), self.cancellation.flags)
         return device.run(self.function, variant, loop, clients, *jax.tree.map(padded, arguments))
@@ -192,18 +192,14 @@ def _map_clients(
     return outputs
 
 
-def _columns(arguments: Tree) -> list[Column]:
-    return [column for leaf in jax.tree.leaves(arguments) if isinstance(leaf, ClientValues) for column in leaf.columns]
+def _columns(arguments: Tree) -> list[Local]:
+    clients = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, ClientValues)]
+    return [column for values in clients for column in map(fetched, values.columns)]
 
 
-def _column(output: Any, count: int) -> Column:
+def _column(output: Any, count: int) -> Local:
     if not is_sequence(output):
         return Stacked.of(output).take(slice(count))
     leaves, structure = jax.tree.flatten(output.buffer)
     rows = Rows.pack(structure, [[Stacked.of(leaf).take(slice(int(output.offset))) for leaf in leaves]])
     return Ragged.over(rows, np.asarray(output.length)[:count], output.bound)
-
-
-def _bytes(atom: Any) -> int:
-    size: int = math.prod(atom.shape) * atom.dtype.itemsize
-    return size

@@ -53,6 +53,22 @@ class LocalFunction:
 IDENTITY = LocalFunction(lambda value: value, "the identity")
 
 
+class FlatFunction:
+    """A function of arrays, traced. The large arrays that it closes over become its first arguments."""
+
+    def __init__(self, function: Callable[..., Tree], examples: list[Any]) -> None:
+        self._closed, self.result = jax.make_jaxpr(function, return_shape=True)(*map(abstract, examples))
+        self._large = [i for i, array in enumerate(self._closed.consts) if np.size(array) > _LARGEST_EMBEDDED_CONSTANT]
+        self.constants = [self._closed.consts[index] for index in self._large]
+
+    def run(self, platform: str, *arguments: Any) -> list[Any]:
+        """The result's leaves, under the rewrites for `platform`."""
+        passed = dict(zip(self._large, arguments, strict=False))
+        constants = [passed.get(index, constant) for index, constant in enumerate(self._closed.consts)]
+        interpreter = Interpreter(CPU_RULES if platform == "cpu" else {})
+        return interpreter.run(self._closed.jaxpr, constants, arguments[len(self._large) :])[0]
+
+
 @dataclass(frozen=True)
 class _Kernel:
     executable: Any
@@ -92,22 +108,13 @@ class Device:
         return kernel.result_structure.unflatten(results)
 
     def _compile(self, function: Callable[..., Tree], structure: Any, leaves: list[Any]) -> _Kernel:
-        trace = jax.make_jaxpr(lambda *flat: function(*structure.unflatten(flat)), return_shape=True)
-        closed, result = trace(*map(abstract, leaves))
-        large = [i for i, constant in enumerate(closed.consts) if np.size(constant) > _LARGEST_EMBEDDED_CONSTANT]
-        shared = jax.device_put([closed.consts[index] for index in large], self.xla)
-
-        def kernel(*flat: Any) -> list[Any]:
-            passed = dict(zip(large, flat, strict=False))
-            constants = [passed.get(index, constant) for index, constant in enumerate(closed.consts)]
-            rules = CPU_RULES if self.xla.platform == "cpu" else {}
-            return [np.uint8(0), *Interpreter(rules).run(closed.jaxpr, constants, flat[len(large) :])[0]]
-
+        flat = FlatFunction(lambda *leaves: function(*structure.unflatten(leaves)), leaves)
+        shared = jax.device_put(flat.constants, self.xla)
         inputs = [abstract(leaf) for leaf in shared + leaves]
         with jax.default_device(self.xla):
-            lowered = jax.jit(kernel, keep_unused=True).lower(*inputs)
-            types = signature(inputs), signature(jax.tree.leaves(result)), Settings.current()
-            return _Kernel(self._executable(lowered, types), shared, jax.tree.structure(result))
+            kernel = jax.jit(lambda *xs: [np.uint8(0), *flat.run(self.xla.platform, *xs)], keep_unused=True)
+            types = signature(inputs), signature(jax.tree.leaves(flat.result)), Settings.current()
+            return _Kernel(self._executable(kernel.lower(*inputs), types), shared, jax.tree.structure(flat.result))
 
     def _executable(self, lowered: Any, types: Hashable) -> Any:
         # Most of a program stays the same when it is traced for a new capacity, so share by content.

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -50,6 +51,11 @@ class Plan:
     client_results: Operands
     watches: tuple[Watch, ...]
     needs_clients: bool
+
+    @cached_property
+    def only_aggregates(self) -> bool:
+        """Whether nothing else leaves the clients."""
+        return not self.client_results and all(x.kind not in (Kind.COLLECT, Kind.SELECT) for x in self.instructions)
 
 
 _plans: WeakKeyDictionary[Graph, dict[bool, Plan]] = WeakKeyDictionary()

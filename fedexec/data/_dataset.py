@@ -1,22 +1,25 @@
 """`FederatedDataset`: a population of clients, with all rows in one buffer. A cohort is only an index into it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import jax
 import numpy as np
 
-from fedexec.language._arrays import HostArray, Tree, narrow
+from fedexec.language._arrays import HostArray, Tree, enter, narrow
 from fedexec.language._clients import ClientValues, at_clients
 from fedexec.language._cohort import ClientId, Cohort
 from fedexec.language._columns import Ragged, Rows, Stacked
 from fedexec.language._errors import DataError, Error, bad_data
 from fedexec.language._local import as_jax, tracing_local
 from fedexec.language._sequence import view_as_sequence
-from fedexec.language._types import MemberType
+from fedexec.language._types import MemberType, TensorType
 
 _LEAF = jax.tree.structure(0)
 _ROWS_MAPPED_AT_ONCE = 4096
+
+RowFunction = Callable[[Tree], Tree]
 
 
 class FederatedDataset:
@@ -28,14 +31,19 @@ class FederatedDataset:
                 f"FederatedDataset needs a dict from client id to rows, but got {clients!r:.60}",
                 'Write FederatedDataset({"a": {"x": xa, "y": ya}, ...}), with at least one client.',
             )
-        self._clients = at_clients([_sequence_of(client, rows) for client, rows in clients.items()], ids=clients)
+        values = at_clients([_sequence_of(client, rows) for client, rows in clients.items()], ids=clients)
+        self._adopt(values.columns[0], values.cohort)
 
     @classmethod
     def _packed(cls, structure: Any, fields: list[Stacked], lengths: HostArray, ids: Iterable[ClientId]) -> Self:
         dataset = cls.__new__(cls)
-        column = Ragged.over(Rows.pack(structure, [fields]), lengths)
-        dataset._clients = ClientValues(_LEAF, [column], Cohort.of(len(lengths), ids))
+        dataset._adopt(Ragged.over(Rows.pack(structure, [fields]), lengths), Cohort.of(len(lengths), ids))
         return dataset
+
+    def _adopt(self, column: Any, cohort: Cohort) -> None:
+        if isinstance(column, Ragged):
+            column = replace(column, rows=replace(column.rows, is_population=True))
+        self._column, self._clients = column, ClientValues(_LEAF, [column], cohort)
 
     @property
     def client_ids(self) -> list[ClientId]:
@@ -44,12 +52,13 @@ class FederatedDataset:
     @property
     def row_type(self) -> MemberType:
         """The type of one row, as computations see it."""
-        return self._column.rows.type
+        row: MemberType = self._column.type.row
+        return row
 
     @property
     def row_counts(self) -> HostArray:
         """How many rows each client has, in the order of `client_ids`."""
-        return self._column.lengths.copy()
+        return np.array(self._column.lengths)
 
     def __len__(self) -> int:
         return len(self._clients)
@@ -62,7 +71,7 @@ class FederatedDataset:
         return iter(self.client_ids)
 
     def __repr__(self) -> str:
-        return f"<FederatedDataset: {len(self):,} clients, {self._column.rows.count:,} rows of {self.row_type}>"
+        return f"<FederatedDataset: {len(self):,} clients, {self.row_counts.sum():,} rows of {self.row_type}>"
 
     def all(self) -> ClientValues:
         """Every client's sequence of rows."""
@@ -80,17 +89,17 @@ class FederatedDataset:
 
     def map(self, fn: Callable[..., Tree], *server_values: Tree) -> Self:
         """The dataset of `fn(row, *server_values)`, where `fn` is a JAX function of one row."""
-        leaves, structure = jax.tree.flatten(self._per_row("FederatedDataset.map", fn, server_values))
-        if not leaves:
+        function, result = self._row_function("FederatedDataset.map", fn, server_values)
+        if not result.atoms or result.tensors != result.atoms:
             raise bad_data("FederatedDataset.map got a function that returns no array", "Return the new row.")
-        return self._packed(structure, leaves, self._column.lengths, self.client_ids)
+        return self._mapped(function)
 
     def filter(self, predicate: Callable[..., Any], *server_values: Tree) -> Self:
         """The rows for which `predicate(row, *server_values)` holds. A client that loses all rows stays, empty."""
-        keep = self._per_row("FederatedDataset.filter", predicate, server_values)
-        if not isinstance(keep, Stacked) or keep.data.dtype != bool or keep.data.ndim != 1:
+        function, result = self._row_function("FederatedDataset.filter", predicate, server_values)
+        if result != MemberType(_LEAF, (TensorType((), np.dtype(bool)),)):
             raise bad_data("FederatedDataset.filter needs one boolean for each row", "Return a scalar comparison.")
-        return self._keeping(keep.data)
+        return self._filtered(function)
 
     def split(self, test_fraction: float, seed: Any = 0, by: Literal["rows", "clients"] = "rows") -> tuple[Self, Self]:
         """A random `(train, test)` pair: of each client's rows, or of whole clients. Order is kept."""
@@ -107,37 +116,41 @@ class FederatedDataset:
         ranks[np.lexsort((random.random(len(owners)), owners))] = np.arange(len(owners))
         # Rounding the running total keeps the fraction right even if every client is tiny.
         quotas = np.diff(np.round(test_fraction * np.cumsum(lengths)), prepend=0)
-        held_out = ranks - self._column.offsets[owners] < quotas[owners]
+        held_out = ranks - (np.cumsum(lengths) - lengths)[owners] < quotas[owners]
         return self._keeping(~held_out), self._keeping(held_out)
-
-    @property
-    def _column(self) -> Ragged:
-        (column,) = self._clients.columns
-        assert isinstance(column, Ragged)
-        return column
 
     def _owners(self) -> HostArray:
         return np.repeat(np.arange(len(self)), self._column.lengths)
 
-    def _keeping(self, rows: HostArray, clients: HostArray | slice = slice(None)) -> Self:
-        lengths = np.bincount(self._owners()[rows], minlength=len(self))[clients]
-        buffer, ids = self._column.rows, np.array(self.client_ids, object)[clients]
+    def _row_function(self, subject: str, fn: Any, shared: tuple[Tree, ...]) -> tuple[RowFunction, MemberType]:
+        """`fn` as a function of the row alone, and the type of its result."""
+        shared = jax.tree.map(lambda leaf: leaf if type(leaf) in (int, float) else enter(leaf, subject), shared)
+        shared = jax.tree.map(as_jax, shared)
+        function = jax.jit(lambda row: jax.tree.map(as_jax, fn(row, *shared)))
+        with tracing_local(subject, "fn", fn, (self.row_type, *map(MemberType.of, shared))):
+            return function, MemberType.of(function.eval_shape(self.row_type.abstract()))
+
+    def _mapped(self, function: RowFunction) -> Self:
+        leaves, structure = jax.tree.flatten(self._per_row(function))
+        return self._packed(structure, leaves, self._column.lengths, self.client_ids)
+
+    def _filtered(self, predicate: RowFunction) -> Self:
+        return self._keeping(jax.tree.leaves(self._per_row(predicate))[0].data)
+
+    def _keeping(self, rows: HostArray, clients: HostArray | None = None) -> Self:
+        """Takes a mask of the rows, and one of the clients if not all stay."""
+        kept = slice(None) if clients is None else clients
+        lengths = np.bincount(self._owners()[rows], minlength=len(self))[kept]
+        buffer, ids = self._column.rows, np.array(self.client_ids, object)[kept]
         return self._packed(buffer.structure, buffer.take(np.flatnonzero(rows)), lengths, ids)
 
-    def _per_row(self, subject: str, function: Callable[..., Tree], shared: tuple[Tree, ...]) -> Tree:
+    def _per_row(self, function: RowFunction) -> Tree:
         """A pytree of `Stacked` results."""
-        buffer, shared = self._column.rows, jax.tree.map(as_jax, shared)
-
-        @jax.jit
-        def apply(rows: Tree, shared: tuple[Tree, ...]) -> Tree:
-            with tracing_local(subject, "fn", function, (self.row_type, *map(MemberType.of, shared))):
-                return jax.vmap(lambda row: jax.tree.map(as_jax, function(row, *shared)))(rows)
-
-        chunks = []
+        buffer, apply, chunks = self._column.rows, jax.jit(jax.vmap(function)), []
         for start in range(0, max(buffer.count, 1), _ROWS_MAPPED_AT_ONCE):
             fields = buffer.take(slice(start, min(start + _ROWS_MAPPED_AT_ONCE, buffer.count)))
             rows = buffer.structure.unflatten([narrow(field.member(...)) for field in fields])
-            chunks.append(jax.tree.map(Stacked.of, apply(rows, shared)))
+            chunks.append(jax.tree.map(Stacked.of, apply(rows)))
         return jax.tree.map(lambda *parts: Stacked.concatenate(parts), *chunks)
 
 

@@ -1,17 +1,24 @@
-"""A server over children, each with a contiguous share of the clients. Only partials travel upward."""
+"""A server over children, each with a share of the clients. Only partials travel upward.
+
+Shares are contiguous and balanced by cost, unless workers hold the clients' data.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fedexec.compiler import IDENTITY
-from fedexec.executors._futures import Eventual, after
+from fedexec.data._pinned_dataset import Holding
+from fedexec.executors._call_state import CallState
+from fedexec.executors._futures import Eventual, after, result_of
 from fedexec.executors._placing import Held, PlacingExecutor, Struct, call, part_of, send
-from fedexec.executors._protocol import Executor
+from fedexec.executors._protocol import Executor, holdings_of, sites_of
 from fedexec.executors._values import BroadcastValue, Intrinsic, ServerValue
 from fedexec.language._clients import ClientValues
-from fedexec.language._cohort import Cohort
+from fedexec.language._cohort import Cohort, Share
 from fedexec.language._errors import ExecutionError, misuse
 
 _FETCHES_PER_EXECUTOR = 4
@@ -26,8 +33,15 @@ class ComposingExecutor(PlacingExecutor):
             raise misuse("A ComposingExecutor needs at least one child", "With none, use a FederatingExecutor.")
         super().__init__(server, self._children, _FETCHES_PER_EXECUTOR * (len(self._children) + 1))
 
+    def sites(self) -> tuple[int, ...]:
+        return tuple(site for child in self._children for site in sites_of(child))
+
+    def holdings(self, name: str, call: CallState) -> list[Holding]:
+        found = [self._pool.submit(partial(holdings_of, child, name, call)) for child in self._children]
+        return [holding for holdings in map(result_of, found) for holding in holdings]
+
     def _scatter(self, value: ClientValues | BroadcastValue) -> tuple[Any, ...]:
-        shares = value.cohort.shares(len(self._children))
+        shares = self._split(value.cohort)
         if isinstance(value, ClientValues):
             return tuple(map(send, self._children, [value.share(clients, share) for clients, share in shares]))
         return tuple(map(send, self._children, [BroadcastValue(value.value, share) for _, share in shares]))
@@ -36,7 +50,10 @@ class ComposingExecutor(PlacingExecutor):
         for index, part in enumerate(parts):
             if not isinstance(part, ClientValues):
                 raise ExecutionError(f"Child {index} returned a {type(part).__name__} for a value at the clients.")
-        return ClientValues.concatenate(parts, cohort)
+        joined = ClientValues.concatenate(parts, cohort)
+        if cohort.homes is None:
+            return joined
+        return joined.share(np.argsort(np.concatenate([clients for clients, _ in self._split(cohort)])), cohort)
 
     def _map_clients(self, intrinsic: Intrinsic, cohort: Cohort, function: Any, values: Struct) -> tuple[Any, ...]:
         return tuple(
@@ -60,8 +77,13 @@ class ComposingExecutor(PlacingExecutor):
         return level[0]
 
     def _shares(self, cohort: Cohort) -> list[tuple[int, Executor, Cohort]]:
-        shares = cohort.shares(len(self._children))
+        shares = self._split(cohort)
         return [(index, child, shares[index][1]) for index, child in enumerate(self._children)]
+
+    def _split(self, cohort: Cohort) -> list[Share]:
+        if cohort.homes is None:
+            return cohort.shares(len(self._children))
+        return cohort.shares_by_home(tuple(map(sites_of, self._children)))
 
 
 def _fetch_partial(intrinsic: Intrinsic, index: int, held: Held) -> Any:

@@ -24,6 +24,8 @@ class FederatingExecutor(PlacingExecutor):
         super().__init__(EagerExecutor() if executor is None else executor, (), _CONCURRENT_FETCHES)
 
     def _scatter(self, value: ClientValues | BroadcastValue) -> tuple[Any, ...]:
+        if value.cohort.homes is not None:
+            value.cohort.shares_by_home(())  # refuses any client that lives on a worker
         return (value if isinstance(value, ClientValues) else value.value,)
 
     def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> ClientValues:
@@ -31,9 +33,9 @@ class FederatingExecutor(PlacingExecutor):
         return part if isinstance(part, ClientValues) else ClientValues.repeat(part, cohort)
 
     def _map_clients(self, intrinsic: Intrinsic, cohort: Cohort, function: Any, values: Struct) -> tuple[Any, ...]:
-        return (self._call_unplaced(ClientLoop(function, cohort, intrinsic.cancellation), part_of(values, 0)),)
+        return (self._call_unplaced(ClientLoop(function, cohort, intrinsic.call), part_of(values, 0)),)
 
     def _fold_clients(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any) -> Held:
         accumulate, merge = functions
-        loop = ClientLoop(accumulate, cohort, intrinsic.cancellation, merge)
+        loop = ClientLoop(accumulate, cohort, intrinsic.call, merge)
         return call(self._server, loop, zero, part_of(value, 0))

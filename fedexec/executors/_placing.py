@@ -78,8 +78,8 @@ class PlacingExecutor(TableExecutor):
         """The parts of `value`."""
 
     @abstractmethod
-    def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> ClientValues:
-        """Joins fetched parts."""
+    def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> Eventual:
+        """Joins fetched parts into `ClientValues`."""
 
     @abstractmethod
     def _map_clients(self, intrinsic: Intrinsic, cohort: Cohort, function: Any, values: Struct) -> tuple[Any, ...]:
@@ -157,6 +157,16 @@ class PlacingExecutor(TableExecutor):
                 return after([self._fetch(element) for element in elements], lambda *fetched: fetched)
         return value
 
+    def _read(self, value: Any) -> Eventual:
+        """As `_fetch`, but also asks workers for what would stay with them."""
+
+        def read(tree: Any) -> Eventual:
+            if not any(values.is_pinned for values in jax.tree.leaves(tree)):
+                return tree
+            return self._pool.submit(partial(jax.tree.map, ClientValues.fetched, tree))
+
+        return after([self._fetch(value)], read)
+
     def _broadcast(self, intrinsic: Intrinsic, arguments: tuple[Any, ...]) -> Eventual:
         (value,) = _exactly(intrinsic, arguments, "value")
         cohort, fetched = _cohort(intrinsic), self._fetch(_at_server(intrinsic, value))
@@ -181,14 +191,14 @@ class PlacingExecutor(TableExecutor):
 
     def _collect(self, intrinsic: Intrinsic, arguments: tuple[Any, ...]) -> Eventual:
         (value,) = _exactly(intrinsic, arguments, "value")
-        fetched = self._fetch(_at_clients(intrinsic, value))
+        fetched = self._read(_at_clients(intrinsic, value))
         return after([fetched], lambda clients: AtServer(jax.tree.map(ClientValues.stacked, clients)))
 
     def _select_rows(self, intrinsic: Intrinsic, arguments: tuple[Any, ...]) -> Eventual:
         cohort = _cohort(intrinsic)
-        loop = ClientLoop(_function(intrinsic.name, *arguments[:1]), cohort, intrinsic.cancellation)
+        loop = ClientLoop(_function(intrinsic.name, *arguments[:1]), cohort, intrinsic.call)
         values = [
-            self._fetch(_at_clients(intrinsic, value)) if isinstance(value, AtClients) else _at_server(intrinsic, value)
+            self._read(_at_clients(intrinsic, value)) if isinstance(value, AtClients) else _at_server(intrinsic, value)
             for value in arguments[1:]
         ]
         rows = after(values, lambda *data: self._fetch(call(self._server, loop, *data)))
@@ -205,11 +215,11 @@ _INTRINSICS: dict[str, Callable[[PlacingExecutor, Intrinsic, tuple[Any, ...]], E
 }
 
 
-def _leaves(value: Any) -> list[Any]:
+def leaves_of(value: Any) -> list[Any]:
     if not isinstance(value, Struct):
         return [value]
     elements = value.elements.values() if isinstance(value.elements, dict) else value.elements
-    return [leaf for element in elements for leaf in _leaves(element)]
+    return [leaf for element in elements for leaf in leaves_of(element)]
 
 
 def _held_in(value: Any) -> list[Held]:
@@ -221,7 +231,7 @@ def _held_in(value: Any) -> list[Held]:
         case AtClients(_, parts):
             return [part for part in parts if isinstance(part, Held)]
         case Struct():
-            return [held for leaf in _leaves(value) for held in _held_in(leaf)]
+            return [held for leaf in leaves_of(value) for held in _held_in(leaf)]
     return []
 
 
@@ -251,7 +261,7 @@ def _function(subject: str, value: Any = None) -> LocalFunction:
 
 
 def _unplaced(subject: str, value: Any) -> Any:
-    for leaf in _leaves(value):
+    for leaf in leaves_of(value):
         if isinstance(leaf, AtServer | AtClients):
             raise ExecutionError(f"{subject} takes unplaced values, but got {_describe(leaf)}. Use federated_map.")
     return value
@@ -267,7 +277,7 @@ def _at_server(intrinsic: Intrinsic, value: Any) -> Any:
 
 
 def _at_clients(intrinsic: Intrinsic, value: Any) -> Any:
-    for leaf in _leaves(value):
+    for leaf in leaves_of(value):
         if not isinstance(leaf, AtClients):
             raise ExecutionError(f"{intrinsic.name} needs a value at the clients, but got {_describe(leaf)}.")
         if not leaf.cohort.splits_like(_cohort(intrinsic)):

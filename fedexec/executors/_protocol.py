@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 
+from fedexec.data._pinned_dataset import Holding
+from fedexec.executors._call_state import CallState
+
 Index = int | str | tuple[int, ...]
 """One element of a struct or, as a tuple of positions, a struct of several."""
 
@@ -46,7 +49,8 @@ class Executor(Protocol):
     """Holds values and runs calls on them.
 
     `create_*` returns at once. A failure is stored on its id, and reaches every waiter and every dependent id. A
-    freed or foreign id is an error. An executor may also have `stats()` and `close()`.
+    freed or foreign id is an error. An executor may also have `stats()` and `close()` and, if it reaches workers,
+    `sites()` and `holdings(name, call)`.
     """
 
     def create_value(self, value: Any) -> OwnedId:
@@ -78,6 +82,16 @@ def stats_of(*executors: Executor) -> dict[str, int]:
         for name, count in getattr(executor, "stats", dict)().items():
             totals[name] = totals.get(name, 0) + count
     return totals
+
+
+def sites_of(executor: Executor) -> tuple[int, ...]:
+    """The numbers of the places below `executor` that can hold data."""
+    return tuple(getattr(executor, "sites", tuple)())
+
+
+def holdings_of(executor: Executor, name: str, call: CallState) -> list[Holding]:
+    """The parts of the dataset `name` on the workers below `executor`."""
+    return list(executor.holdings(name, call)) if hasattr(executor, "holdings") else []
 
 
 def close_all(*executors: Executor) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fedexec.compiler import Cancellation
+from fedexec.executors._call_state import CallState
 from fedexec.language._arrays import Tree
 from fedexec.language._cohort import Cohort
 
@@ -39,4 +39,4 @@ class Intrinsic:
 
     name: str
     cohort: Cohort | None = None
-    cancellation: Cancellation = field(default_factory=Cancellation, repr=False)
+    call: CallState = field(default_factory=CallState, repr=False)

@@ -18,7 +18,15 @@ from fedexec.language._arrays import Tree
 from fedexec.language._check import check
 from fedexec.language._clients import ClientValues, at_clients
 from fedexec.language._computation import Computation, federated_computation
-from fedexec.language._errors import CheckWarning, DataError, Error, ExecutionError, FederatedTypeError, WorkerError
+from fedexec.language._errors import (
+    CheckWarning,
+    DataError,
+    Error,
+    ExecutionError,
+    FederatedTypeError,
+    WorkerError,
+    WorkerWarning,
+)
 from fedexec.language._graph import Graph
 from fedexec.language._intrinsics import (
     federated_broadcast,
@@ -56,6 +64,7 @@ __all__ = [
     "Tree",
     "Value",
     "WorkerError",
+    "WorkerWarning",
     "at_clients",
     "check",
     "federated_aggregate",

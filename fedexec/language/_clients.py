@@ -10,8 +10,9 @@ import numpy as np
 
 from fedexec.language._arrays import HostArray, Tree, as_array, is_key, is_number_list, own
 from fedexec.language._cohort import ClientId, Cohort
-from fedexec.language._columns import Column, Ragged, Rows, Stacked
+from fedexec.language._columns import Ragged, Rows, Stacked
 from fedexec.language._errors import FederatedTypeError, mismatch, misuse
+from fedexec.language._pinned import Column, Pinned, concatenate, fetched
 from fedexec.language._sequence import Stored, is_sequence, leading_size
 from fedexec.language._types import CLIENTS, FederatedType, MemberType, Structure, TensorType, flatten
 
@@ -33,8 +34,21 @@ class ClientValues:
 
     @classmethod
     def concatenate(cls, shares: abc.Sequence["ClientValues"], cohort: Cohort) -> "ClientValues":
-        columns: Iterable[Any] = zip(*[share.columns for share in shares], strict=True)
-        return cls(shares[0].structure, [same[0].concatenate(same) for same in columns], cohort)
+        filled = [share for share in shares if len(share)]
+        if len(filled) == 1:
+            return cls(filled[0].structure, filled[0].columns, cohort)
+        return cls(
+            shares[0].structure, map(concatenate, zip(*[share.columns for share in shares], strict=True)), cohort
+        )
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether any of it stays on workers, which then decide whether it may be read."""
+        return any(isinstance(column, Pinned) for column in self.columns)
+
+    def fetched(self) -> "ClientValues":
+        """The same values, in this process."""
+        return ClientValues(self.structure, map(fetched, self.columns), self.cohort)
 
     @property
     def ids(self) -> list[ClientId] | None:
@@ -57,7 +71,7 @@ class ClientValues:
 
     def stacked(self) -> Tree:
         """All values as one pytree of read-only arrays, with a leading client axis."""
-        arrays = [column.member(...) for column in self.columns if isinstance(column, Stacked)]
+        arrays = [column.member(...) for column in map(fetched, self.columns) if isinstance(column, Stacked)]
         if len(arrays) < len(self.columns):
             raise misuse(
                 f"stacked() cannot stack {self.type}, since sequences differ in length",
@@ -78,12 +92,14 @@ class ClientValues:
             )
         if not -len(self) <= operator.index(position) < len(self):
             raise IndexError(f"There is no position {position} among {len(self)} clients")
-        return self.structure.unflatten([column.member(operator.index(position)) for column in self.columns])
+        return self.structure.unflatten([fetched(column).member(operator.index(position)) for column in self.columns])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
+        if self.is_pinned:
+            return f"<{len(self)} x {self.type}, on workers>"
         shown = [repr(value) for value in self[:3]] + ["..."] * (len(self) > 3)
         return f"<{len(self)} x {self.type}: {', '.join(shown)}>"
 

@@ -1,6 +1,5 @@
 """Who takes part in a call, and how they divide among children."""
 
-import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedexec.language._arrays import HostArray
-from fedexec.language._errors import bad_data
+from fedexec.language._errors import DataError, bad_data
 
 ClientId = str | int
 
@@ -57,7 +56,9 @@ class Cohort:
     """Indices into `roster`, or None for all of it."""
     costs: HostArray | None = None
     """Each client's relative work, or None if all are alike."""
-    _shares: dict[int, list[tuple[slice, "Cohort"]]] = field(default_factory=dict, init=False, repr=False)
+    homes: HostArray | None = None
+    """The site that holds each client's data, or None if the clients may run anywhere."""
+    _shares: dict[Any, list["Share"]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, count: int, ids: Iterable[Any] | None = None) -> "Cohort":
@@ -98,9 +99,10 @@ class Cohort:
             members = np.arange(*positions.indices(self.count)) if isinstance(positions, slice) else positions
         else:
             members = None
-        return Cohort(count, self.roster, members, None if self.costs is None else self.costs[positions])
+        costs, homes = (None if array is None else array[positions] for array in (self.costs, self.homes))
+        return Cohort(count, self.roster, members, costs, homes)
 
-    def shares(self, parts: int) -> list[tuple[slice, "Cohort"]]:
+    def shares(self, parts: int) -> list["Share"]:
         """Contiguous runs of clients, as even in cost as whole clients allow."""
         if parts not in self._shares:
             if self.costs is None:
@@ -112,8 +114,22 @@ class Cohort:
             self._shares[parts] = [(run, self.take(run)) for run in runs]
         return self._shares[parts]
 
+    def shares_by_home(self, sites: tuple[tuple[int, ...], ...]) -> list["Share"]:
+        """For each group of `sites`, the clients that live there, in order."""
+        if sites not in self._shares:
+            assert self.homes is not None
+            groups = [np.flatnonzero(np.isin(self.homes, group)) for group in sites]
+            if sum(map(len, groups)) != self.count:
+                raise DataError(
+                    "These client values stay on the workers of another runtime.\n"
+                    "Call the computation on the runtime that they came from, inside its `with`."
+                )
+            self._shares[sites] = [(group, self.take(group)) for group in groups]
+        return self._shares[sites]
+
     def splits_like(self, other: "Cohort") -> bool:
-        return self is other or (self.count == other.count and np.array_equal(self.costs, other.costs))  # type: ignore[arg-type]
+        pairs: list[Any] = [(self.costs, other.costs), (self.homes, other.homes)]
+        return self is other or (self.count == other.count and all(np.array_equal(*pair) for pair in pairs))
 
     def joined(self, other: "Cohort") -> "Cohort":
         """The one cohort that two arguments of a call describe."""
@@ -135,11 +151,15 @@ class Cohort:
                 )
         return self
 
-    def with_costs(self, costs: HostArray | None) -> "Cohort":
-        return dataclasses.replace(self, costs=costs)
+    def for_call(self, costs: HostArray | None, homes: HostArray | None) -> "Cohort":
+        return Cohort(self.count, self.roster, self.members, costs, homes)
 
     def _of_members(self, per_id: HostArray) -> HostArray:
         return per_id if self.members is None else per_id[self.members]
+
+
+Share = tuple[slice | HostArray, Cohort]
+"""Where some clients stand in a cohort, and those clients."""
 
 
 def _as_64_bits(client: ClientId) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from fedexec.language._arrays import HostArray, Tree, aligned_zeros, bucket, is_key, narrow, read_only
 from fedexec.language._errors import bad_data
 from fedexec.language._sequence import Stored
-from fedexec.language._types import MemberType, SequenceType, Structure, TensorType
+from fedexec.language._types import AtomType, MemberType, SequenceType, Structure, TensorType
 
 RESIDENT_BYTES = 2 << 30
 """A row buffer up to this size goes to the device whole. From a larger one, each call gathers its cohort's rows."""
@@ -35,6 +35,16 @@ class Stacked:
         if is_key(array):
             return cls(np.asarray(jax.random.key_data(array)), array.dtype)
         return cls(np.asarray(array))
+
+    @classmethod
+    def typed(cls, data: HostArray, atom: TensorType) -> "Stacked":
+        """From raw `data`, whose members are of type `atom`."""
+        return cls(data, atom.dtype if is_key(atom) else None)
+
+    @classmethod
+    def zeros(cls, atom: TensorType, count: int) -> "Stacked":
+        raw = atom.raw()
+        return cls.typed(read_only(aligned_zeros((count, *raw.shape), raw.dtype)), atom)
 
     @classmethod
     def repeat(cls, array: Any, count: int) -> "Stacked":
@@ -74,7 +84,7 @@ class Stacked:
         return self if data is self.data else Stacked(data)
 
     def padded(self, capacity: int, device: Any) -> Any:
-        return Stacked.concatenate([self], capacity).member(...)
+        return (self if len(self.data) == capacity else Stacked.concatenate([self], capacity)).member(...)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +95,10 @@ class Rows:
     fields: tuple[Stacked, ...]
     count: int
     """How many rows are real. Zeros follow them."""
-    _on_device: dict[Any, Tree] = field(default_factory=dict)
+    is_population: bool = False
+    """Whether these are a dataset's rows, from which many cohorts will be drawn."""
+    _on_device: dict[Any, Tree] = field(default_factory=dict, init=False)
+    _resized: dict[int, "Rows"] = field(default_factory=dict, init=False)
 
     @classmethod
     def pack(cls, structure: Structure, parts: abc.Sequence[abc.Sequence[Stacked]]) -> "Rows":
@@ -93,9 +106,12 @@ class Rows:
         count = sum(len(part[0].data) for part in parts)
         if count > _MOST_ROWS:
             raise bad_data(f"{count:,} rows are over the limit of {_MOST_ROWS:,}", "Make each row hold more values.")
-        row_bytes = sum(column.item_bytes for column in parts[0])
-        capacity = bucket(count, row_bytes) if count * row_bytes <= RESIDENT_BYTES else count
+        capacity = capacity_for(count, sum(column.item_bytes for column in parts[0]))
         return cls(structure, tuple(Stacked.concatenate(same, capacity) for same in zip(*parts, strict=True)), count)
+
+    @property
+    def capacity(self) -> int:
+        return len(self.fields[0].data)
 
     @property
     def is_resident(self) -> bool:
@@ -114,6 +130,18 @@ class Rows:
         )
         return self if is_narrow else self._narrowed
 
+    def with_capacity(self, capacity: int) -> "Rows":
+        """The same rows in a buffer of `capacity`, if they fit. The last such buffer is kept."""
+        if capacity == self.capacity or capacity < self.count:
+            return self
+        if (resized := self._resized.get(capacity)) is None:
+            fields = self.take(slice(capacity))
+            if capacity > self.capacity:
+                fields = [Stacked.concatenate([column], capacity) for column in self.take(slice(self.count))]
+            self._resized.clear()
+            resized = self._resized[capacity] = dataclasses.replace(self, fields=tuple(fields))
+        return resized
+
     def on(self, device: Any) -> Tree:
         if device not in self._on_device:
             arrays = jax.device_put([column.member(...) for column in self.fields], device, may_alias=True)
@@ -122,7 +150,8 @@ class Rows:
 
     @cached_property
     def _narrowed(self) -> "Rows":
-        return Rows.pack(self.structure, [[column.entered() for column in self.take(slice(self.count))]])
+        packed = Rows.pack(self.structure, [[column.entered() for column in self.take(slice(self.count))]])
+        return dataclasses.replace(packed, is_population=self.is_population)
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +167,7 @@ class Ragged:
     def over(cls, rows: Rows, lengths: Any, bound: int | None = None) -> "Ragged":
         """Consecutive runs of `rows`."""
         lengths = np.asarray(lengths, np.int32)
-        if bound is None:
-            bound = max(1 << int(lengths.max(initial=1) - 1).bit_length(), _SMALLEST_BOUND)
+        bound = bound_for(lengths) if bound is None else bound
         return cls(rows, np.cumsum(lengths, dtype=np.int32) - lengths, lengths, bound)
 
     @classmethod
@@ -156,7 +184,7 @@ class Ragged:
 
     @property
     def type(self) -> SequenceType:
-        return SequenceType(self.rows.type, self.bound, len(self.rows.fields[0].data))
+        return SequenceType(self.rows.type, self.bound, self.rows.capacity)
 
     @property
     def item_bytes(self) -> int:
@@ -188,4 +216,20 @@ class Ragged:
         return Stored(lengths, self.bound, self.rows.on(device), offsets)
 
 
-Column = Stacked | Ragged
+Local = Stacked | Ragged
+
+
+def bound_for(lengths: HostArray) -> int:
+    return max(1 << int(lengths.max(initial=1) - 1).bit_length(), _SMALLEST_BOUND)
+
+
+def capacity_for(rows: int, row_bytes: int) -> int:
+    return bucket(rows, row_bytes) if rows * row_bytes <= RESIDENT_BYTES else rows
+
+
+def empty_column(atom: AtomType) -> Local:
+    """A column of no clients."""
+    if isinstance(atom, TensorType):
+        return Stacked.zeros(atom, 0)
+    rows = Rows(atom.row.structure, tuple(Stacked.zeros(leaf, atom.capacity) for leaf in atom.row.tensors), 0)
+    return Ragged.over(rows, [], atom.bound)

@@ -4,20 +4,22 @@ import functools
 import inspect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import MethodType
 from typing import Any, overload
 
 import jax
+import numpy as np
 
 from fedexec.language._arrays import Tree
 from fedexec.language._clients import ClientValues
 from fedexec.language._cohort import Cohort
-from fedexec.language._columns import Ragged
-from fedexec.language._current import current_runner
-from fedexec.language._errors import Error, misuse
+from fedexec.language._columns import Stacked
+from fedexec.language._current import Prepared, current_runner
+from fedexec.language._errors import Error, bad_data, misuse
 from fedexec.language._graph import Argument, Graph, Result
 from fedexec.language._local import inside_local_function
+from fedexec.language._pinned import Pinned
 from fedexec.language._sequence import is_sequence
 from fedexec.language._settings import Settings
 from fedexec.language._types import CLIENTS, SERVER, MemberType, atom_type, flatten
@@ -53,7 +55,7 @@ class Computation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active_trace.get() is not None or inside_local_function.get():
             return self._inline(current_trace(f"The computation `{self._name}`"), args, kwargs)
-        return current_runner().execute(*self._prepare(args, kwargs))
+        return current_runner().execute(functools.partial(self._prepare, args, kwargs))
 
     def trace(self, *args: Any, **kwargs: Any) -> Graph:
         """The typed graph for these arguments, without running it."""
@@ -65,10 +67,10 @@ class Computation:
     def __repr__(self) -> str:
         return f"<federated computation {self._name}{self._signature}>"
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Graph, list[Any], Cohort | None]:
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], absent: Collection[int] = ()) -> Prepared:
         static, dynamic = self._split(args, kwargs)
         leaves, structure = flatten(list(dynamic.values()))
-        leaves, cohort = _enter(leaves, f"`{self._name}`")
+        leaves, cohort = _enter(leaves, f"`{self._name}`", absent)
         types = tuple([leaf.type if isinstance(leaf, ClientValues) else atom_type(leaf) for leaf in leaves])
         statics = tuple([(name, type(value), value) for name, value in static.items()])
         key = (statics, tuple(dynamic), structure, types, Settings.current())
@@ -179,14 +181,25 @@ def federated_computation(
     return Computation(function, static_argnames)
 
 
-def _enter(leaves: list[Any], subject: str) -> tuple[list[Any], Cohort | None]:
+def _enter(leaves: list[Any], subject: str, absent: Collection[int]) -> tuple[list[Any], Cohort | None]:
     """The arguments as a runtime takes them, with every client argument on the call's one cohort."""
     clients = [leaf for leaf in leaves if isinstance(leaf, ClientValues)]
     if not clients:
         return [enter_atom(leaf, subject) for leaf in leaves], None
-    lengths = [column.lengths for values in clients for column in values.columns if isinstance(column, Ragged)]
     cohort = functools.reduce(Cohort.joined, [values.cohort for values in clients])
-    cohort = cohort.with_costs(sum(lengths[1:], lengths[0].astype("int64") + 1) if lengths else None)
+    columns = [column for values in clients for column in values.columns if not isinstance(column, Stacked)]
+    lengths = [column.lengths for column in columns if column.lengths is not None]
+    homes = [column.homes for column in columns if isinstance(column, Pinned)]
+    if not all(np.array_equal(other, homes[0]) for other in homes[1:]):
+        raise bad_data(
+            f"The client arguments of {subject} hold one client on two different workers",
+            "Pass values that all come from the same workers of one runtime.",
+        )
+    if homes and absent:
+        present = np.flatnonzero(~np.isin(homes[0], list(absent)))
+        return _enter([leaf.take(present) if isinstance(leaf, ClientValues) else leaf for leaf in leaves], subject, ())
+    costs = sum(lengths[1:], lengths[0].astype("int64") + 1) if lengths else None
+    cohort = cohort.for_call(costs, homes[0] if homes else None)
     return [
         ClientValues(leaf.structure, [column.entered() for column in leaf.columns], cohort)
         if isinstance(leaf, ClientValues)

@@ -28,7 +28,7 @@ class ExecutionError(Error):
 
 
 class WorkerError(ExecutionError):
-    """A worker failed or was lost. The message names it."""
+    """A worker failed, refused or was lost. The message names it."""
 
 
 class DataError(Error, ValueError):
@@ -37,6 +37,10 @@ class DataError(Error, ValueError):
 
 class CheckWarning(UserWarning):
     """An `fx.check(..., warn=True)` failed."""
+
+
+class WorkerWarning(UserWarning):
+    """A worker was lost, and the call went on without it."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,8 @@ def user_source() -> Source:
     return Source.of(_user_frame()[0])
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, CheckWarning, stacklevel=_user_frame()[1])
+def warn(message: str, category: type[Warning] = CheckWarning) -> None:
+    warnings.warn(message, category, stacklevel=_user_frame()[1])
 
 
 def failing_source(error: BaseException) -> Source:

@@ -25,6 +25,10 @@ class Settings:
     def current(cls) -> "Settings":
         return cls(tuple([switch.value for switch in _SWITCHES]))
 
+    @property
+    def x64(self) -> bool:
+        return bool(self.values[0])
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         with ExitStack() as stack:

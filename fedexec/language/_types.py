@@ -5,13 +5,14 @@ placement.
 """
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from fedexec.language._arrays import Tree
+from fedexec.language._arrays import Tree, is_key
 from fedexec.language._sequence import Stored, is_sequence
 
 Structure = Any
@@ -40,6 +41,18 @@ class TensorType:
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    def raw(self) -> "TensorType":
+        """The type of its data, which differs only for a typed random key."""
+        if not is_key(self):
+            return self
+        data = jax.eval_shape(jax.random.key_data, self.abstract())
+        return TensorType(data.shape, data.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        size: int = math.prod(self.shape) * self.dtype.itemsize
+        return size
 
     def stacked(self, count: int) -> "TensorType":
         return TensorType((count, *self.shape), self.dtype)
@@ -84,6 +97,11 @@ class MemberType:
     def tensors(self) -> tuple[TensorType, ...]:
         return tuple(atom for atom in self.atoms if isinstance(atom, TensorType))
 
+    @property
+    def nbytes(self) -> int:
+        """Of its arrays, sequences aside."""
+        return sum(atom.nbytes for atom in self.tensors)
+
     def abstract(self) -> Tree:
         return self.structure.unflatten([atom.abstract() for atom in self.atoms])
 
@@ -100,6 +118,15 @@ class FederatedType:
 
     def __repr__(self) -> str:
         return f"{{{self.member}}}@CLIENTS" if self.placement is CLIENTS else f"{self.member}@SERVER"
+
+
+def canonical(atom: AtomType) -> AtomType:
+    """`atom`, in the dtypes that JAX gives it now."""
+    if isinstance(atom, TensorType):
+        return TensorType(atom.shape, jax.dtypes.canonicalize_dtype(atom.dtype, allow_extended_dtype=True))
+    return SequenceType(
+        MemberType(atom.row.structure, tuple(map(canonical, atom.row.atoms))), atom.bound, atom.capacity
+    )
 
 
 def flatten(value: Tree) -> tuple[list[Any], Structure]:

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedexec.compiler import Cancellation, Instruction, Kind, Operand, Plan, report_failures
+from fedexec.compiler import Instruction, Kind, Operand, Plan, report_failures
 from fedexec.executors import Executor, Intrinsic, OwnedId, ServerValue
+from fedexec.executors._call_state import CallState
 from fedexec.language._clients import ClientValues
 from fedexec.language._cohort import Cohort
 from fedexec.language._columns import Stacked
@@ -22,11 +23,17 @@ _SOURCES = (Kind.ARGUMENT, Kind.CONSTANT, Kind.POSITIONS, Kind.HASHES)
 
 class Call:
     def __init__(
-        self, executor: Executor, graph: Graph, plan: Plan, arguments: list[Any], cohort: Cohort | None
+        self,
+        executor: Executor,
+        state: CallState,
+        plan: Plan,
+        graph: Graph,
+        arguments: list[Any],
+        cohort: Cohort | None,
     ) -> None:
         if plan.needs_clients and cohort is None:
             raise misuse(f"`{graph.name}` needs clients, but the call has no client argument", NEEDS_CLIENTS)
-        self.cancellation = Cancellation()
+        self._state = state
         self._executor, self._graph, self._plan, self._arguments = executor, graph, plan, arguments
         self._cohort = cohort or Cohort(0)
         self._owned: list[OwnedId] = []
@@ -35,10 +42,9 @@ class Call:
     def run(self) -> Any:
         try:
             atoms, columns = self._execute()
-        except BaseException as error:
-            self.cancellation.cancel()
-            if isinstance(error, Error) or not isinstance(error, Exception):
-                raise
+        except Error:
+            raise
+        except Exception as error:
             raise ExecutionError(f"An executor failed in `{self._graph.name}` ({user_source()}): {error!r}") from error
         finally:
             self._release(keep=[])
@@ -78,7 +84,7 @@ class Call:
         return self._intrinsic(instruction.kind.value, None if at_server else self._cohort, arguments)
 
     def _intrinsic(self, name: str, cohort: Cohort | None, arguments: list[OwnedId]) -> OwnedId:
-        intrinsic = self._value(Intrinsic(name, cohort, self.cancellation))
+        intrinsic = self._value(Intrinsic(name, cohort, self._state))
         return self._own(self._executor.create_call(intrinsic, self._own(self._executor.create_struct(arguments))))
 
     def _operand(self, operand: Operand) -> OwnedId:

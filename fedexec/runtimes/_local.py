@@ -1,16 +1,12 @@
 """Stacks that run in this process."""
 
-import os
 import threading
 from collections.abc import Iterable
 
-import jax
-
-from fedexec.executors import ComposingExecutor, EagerExecutor, FederatingExecutor
+from fedexec.executors import ComposingExecutor, EagerExecutor
+from fedexec.executors._stacks import MOST_LEAVES, default_children, local_stack
 from fedexec.language._errors import bad_data, misuse
 from fedexec.runtimes._runtime import Runtime
-
-_MOST_CHILDREN = 1024
 
 
 def local(children: int | None = None, *, eager: bool = False) -> Runtime:
@@ -22,15 +18,11 @@ def local(children: int | None = None, *, eager: bool = False) -> Runtime:
         eager: Run op by op and client by client on real values, so that `print` and `breakpoint()` work in local
             functions. The default is then no children.
     """
-    devices = jax.local_devices()
     if children is None:
-        children = 0 if eager else _usable_cores() if devices[0].platform == "cpu" else len(devices)
-    if isinstance(children, bool) or not isinstance(children, int) or not 0 <= children <= _MOST_CHILDREN:
-        raise bad_data(f"fx.local got children={children!r}", f"Pass an integer from 0 to {_MOST_CHILDREN}.")
-    if children == 0:
-        return Runtime(FederatingExecutor(), eager=eager)
-    leaves = [FederatingExecutor(EagerExecutor(devices[index % len(devices)])) for index in range(children)]
-    return Runtime(ComposingExecutor(EagerExecutor(), leaves), eager=eager)
+        children = 0 if eager else default_children()
+    if isinstance(children, bool) or not isinstance(children, int) or not 0 <= children <= MOST_LEAVES:
+        raise bad_data(f"fx.local got children={children!r}", f"Pass an integer from 0 to {MOST_LEAVES}.")
+    return Runtime(local_stack(((),) * children), eager=eager)
 
 
 def compose(runtimes: Iterable[Runtime]) -> Runtime:
@@ -51,10 +43,6 @@ class _Composed(Runtime):
         super().close()
         for child in self._children:
             child.close()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 _default: list[Runtime] = []

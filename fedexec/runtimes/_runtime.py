@@ -1,16 +1,18 @@
 """`Runtime`: runs computations on a stack of executors, and owns that stack's lifetime."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self, TypeVar
 
 from fedexec.compiler import compile_graph
+from fedexec.data._dataset import FederatedDataset
+from fedexec.data._pinned_dataset import PinnedDataset
 from fedexec.executors import Executor
-from fedexec.executors._protocol import close_all, stats_of
-from fedexec.language._cohort import Cohort
-from fedexec.language._current import entered_runners
-from fedexec.language._errors import ExecutionError, misuse, user_source
-from fedexec.language._graph import Graph
+from fedexec.executors._call_state import Attendance, CallState, Missing, RepeatWithout
+from fedexec.executors._protocol import close_all, holdings_of, stats_of
+from fedexec.language._current import Prepared, entered_runners
+from fedexec.language._errors import ExecutionError, WorkerWarning, misuse, user_source, warn
 from fedexec.language._settings import interpreting
 from fedexec.runtimes._call import Call
 
@@ -31,7 +33,8 @@ class Runtime:
             )
         self.executor, self.eager = executor, eager
         self._lock = threading.Lock()
-        self._calls: set[Call] = set()
+        self._calls: set[CallState] = set()
+        self._last_call = threading.local()
         self._depth = 0
         self._closed = False
 
@@ -43,6 +46,20 @@ class Runtime:
         finally:
             entered_runners.reset(token)
 
+    def dataset(self, name: str) -> FederatedDataset:
+        """The dataset that the workers hold as `name`. Its rows stay with them."""
+
+        def attempt(attendance: Attendance) -> FederatedDataset:
+            with self._running(CallState(attendance, only_aggregates=True)) as state:
+                return PinnedDataset(name, holdings_of(self.executor, str(name), state))
+
+        return self._attended(attempt)
+
+    @property
+    def missing(self) -> Missing:
+        """The workers that this thread's last call left out under `quorum`, each with the ids of its clients."""
+        return getattr(self._last_call, "missing", {})
+
     def stats(self) -> dict[str, int]:
         """`live_ids`, `compilations`, `round_trips`, `bytes_sent` and `bytes_received`, over the whole stack."""
         return stats_of(self.executor)
@@ -52,19 +69,40 @@ class Runtime:
         with self._lock:
             self._closed = True
             for call in self._calls:
-                call.cancellation.cancel()
+                call.cancel()
         close_all(self.executor)
 
-    def execute(self, graph: Graph, arguments: list[Any], cohort: Cohort | None) -> Any:
-        call = Call(self.executor, graph, compile_graph(graph, eager=self.eager or interpreting()), arguments, cohort)
+    def execute(self, prepare: Callable[[Collection[int]], Prepared]) -> Any:
+        def attempt(attendance: Attendance) -> Any:
+            prepared = prepare(attendance.absent_sites)
+            plan = compile_graph(prepared[0], eager=self.eager or interpreting())
+            with self._running(CallState(attendance, plan.only_aggregates)) as state:
+                return Call(self.executor, state, plan, *prepared).run()
+
+        return self._attended(attempt)
+
+    def _attended(self, attempt: Callable[[Attendance], Result]) -> Result:
+        attendance = Attendance()
+        self._last_call.missing = attendance.missing
+        while True:
+            with suppress(RepeatWithout):
+                result = attempt(attendance)
+                break
+        for message in dict.fromkeys(attendance.warnings):
+            warn(message, WorkerWarning)
+        return result
+
+    @contextmanager
+    def _running(self, state: CallState) -> Iterator[CallState]:
         with self._lock:
             self._require_open()
-            self._calls.add(call)
+            self._calls.add(state)
         try:
-            return call.run()
+            yield state
         finally:
+            state.end()
             with self._lock:
-                self._calls.discard(call)
+                self._calls.discard(state)
 
     def __enter__(self) -> Self:
         with self._lock:

@@ -105,6 +105,10 @@ def program(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, every_runtime):
+    check_case(name)
+
+
+def check_case(name):
     expect = CASES[name]["expect"]
     with jax.enable_x64("x64" in CASES[name]["tags"]):
         computation, arguments = program(name)

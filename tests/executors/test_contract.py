@@ -20,7 +20,9 @@ from fedexec.executors import (
     LocalFunction,
     ServerValue,
 )
+from fedexec.rpc import Address, Credentials, RemoteExecutor, dial_workers
 from tests.support import assert_close, eventually
+from tests.workers import addresses
 
 
 def composing(*children):
@@ -32,12 +34,15 @@ PLACING = {
     "composing": lambda: composing(FederatingExecutor(), FederatingExecutor()),
     "nested": lambda: composing(composing(*[FederatingExecutor() for _ in range(5)]), FederatingExecutor()),
     "federating server": lambda: ComposingExecutor(FederatingExecutor(), [FederatingExecutor()]),
+    "remote": lambda pair: RemoteExecutor(dial_workers([Address.parse(pair[0].address)], Credentials())),
+    "composing over remote": lambda pair: fx.remote(addresses(*pair)).executor,
 }
 EXECUTORS = {"eager": EagerExecutor} | PLACING
 
 
-def checked(make):
-    threads, executor = set(threading.enumerate()), make()
+def checked(request):
+    workers = [request.getfixturevalue("pair")] if "remote" in request.param else []
+    threads, executor = set(threading.enumerate()), EXECUTORS[request.param](*workers)
     yield executor
     eventually(lambda: executor.stats()["live_ids"] == 0)
     executor.close()
@@ -46,12 +51,12 @@ def checked(make):
 
 @pytest.fixture(params=EXECUTORS)
 def executor(request):
-    yield from checked(EXECUTORS[request.param])
+    yield from checked(request)
 
 
 @pytest.fixture(params=PLACING)
 def placing(request):
-    yield from checked(PLACING[request.param])
+    yield from checked(request)
 
 
 def call(executor, function, *arguments):

@@ -1,0 +1,107 @@
+"""`fedexec worker`: serves a coordinator until it is told to stop."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from types import FrameType
+
+import click
+
+import fedexec as fx
+
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+@click.command(epilog="Example: fedexec worker --listen 127.0.0.1:7001 --name oslo --data visits=oslo.npz")
+@click.option("--listen", metavar="HOST:PORT", help="Wait for coordinators here. Port 0 picks a free one.")
+@click.option(
+    "--connect", metavar="[NAME@]HOST:PORT", help="Dial a coordinator instead, and again whenever it is lost."
+)
+@click.option("--name", help="With --credentials it is the certificate's. Without either, one is made up.")
+@click.option("--credentials", type=_FOLDER, help="This party's folder from `fedexec certs`. Not needed on loopback.")
+@click.option("--data", multiple=True, metavar="NAME=PATH", help="Hold an .npz file as a dataset. May be repeated.")
+@click.option("--client-column", metavar="COLUMN", help="Whose each row is. Without it, a file is one client.")
+@click.option("--columns", multiple=True, metavar="A,B", help="Load only these columns.")
+@click.option("--allow-collect", is_flag=True, help="Let single clients' values leave, and not only aggregates.")
+@click.option("--audit-log", type=click.Path(path_type=Path), help="Append who ran what, and what left, as JSON lines.")
+@click.option(
+    "--child", multiple=True, metavar="[NAME@]HOST:PORT", help="Be a relay over this worker. May be repeated."
+)
+@click.option(
+    "--max-memory",
+    type=click.FloatRange(0.001, 1e6),
+    metavar="GIB",
+    help="The most that coordinators may have it hold.  [default: 80% of memory]",
+)
+def worker(
+    listen: str | None,
+    connect: str | None,
+    name: str | None,
+    credentials: Path | None,
+    data: tuple[str, ...],
+    client_column: str | None,
+    columns: tuple[str, ...],
+    allow_collect: bool,
+    audit_log: Path | None,
+    child: tuple[str, ...],
+    max_memory: float | None,
+) -> None:
+    """Run clients for a coordinator. SIGTERM or Ctrl-C lets the running call finish; a second one does not."""
+    from fedexec import rpc
+
+    if (listen is None) == (connect is None):
+        raise click.UsageError("Give exactly one of --listen and --connect.")
+    if child and data:
+        raise click.UsageError("A relay holds no data. Put the file on a worker, and add that as a --child.")
+    if not data and (columns or client_column):
+        raise click.UsageError("--columns and --client-column need --data.")
+    paths = dict(_named_path(pair) for pair in data)
+    if len(paths) < len(data):
+        raise click.BadParameter("two datasets have the same name.", param_hint="--data")
+    _log_to_stderr()
+
+    party = rpc.Credentials(credentials)
+    process = rpc.Worker(rpc.Address.parse(listen or connect), party, name, is_relay=bool(child))
+    wanted = [column.strip() for group in columns for column in group.split(",")] or None
+    site = rpc.Site(
+        {key: fx.data.load(path, client_column, wanted, client_id=process.name) for key, path in paths.items()},
+        allow_collect,
+        audit_log,
+        (max_memory and int(max_memory * 2**30)) or None,
+        rpc.dial_workers(list(map(rpc.Address.parse, child)), party) if child else None,
+    )
+
+    def stop() -> None:
+        process.stop()
+        sys.stdout.flush()
+        os._exit(0)  # XLA may still be inside a cancelled client, and would abort a normal exit
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        for each in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(each, signal.SIG_DFL)
+        threading.Thread(target=stop).start()
+
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, on_signal)
+    if listen:
+        click.echo(f"listening on {process.listen(site)}")
+    else:
+        process.connect(site, lambda: click.echo(f"connected to {connect} as {process.name}"))
+    threading.Event().wait()
+
+
+def _named_path(pair: str) -> tuple[str, Path]:
+    name, _, path = pair.partition("=")
+    if not name or not path:
+        raise click.BadParameter(f"write NAME=PATH, not {pair!r}.", param_hint="--data")
+    return name, Path(path).expanduser()
+
+
+def _log_to_stderr() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("fedexec")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)

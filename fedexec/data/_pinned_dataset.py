@@ -1,0 +1,98 @@
+"""A `FederatedDataset` whose rows stay on workers. This process knows its ids, row counts and row type."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, Self
+
+import numpy as np
+
+from fedexec.data._dataset import FederatedDataset, RowFunction
+from fedexec.language._arrays import HostArray
+from fedexec.language._cohort import ClientId, Cohort
+from fedexec.language._columns import bound_for, capacity_for
+from fedexec.language._errors import bad_data
+from fedexec.language._pinned import Piece, Pinned
+from fedexec.language._settings import Settings
+from fedexec.language._types import MemberType, SequenceType, canonical
+
+
+class Holding(Piece, Protocol):
+    """One worker's part of a dataset."""
+
+    worker: str
+    ids: list[ClientId]
+    lengths: HostArray
+    homes: HostArray
+    row_type: MemberType
+
+    def mapped(self, function: RowFunction) -> "Holding": ...
+
+    def filtered(self, predicate: RowFunction) -> "Holding": ...
+
+    def keeping(self, rows: HostArray, clients: HostArray) -> "Holding": ...
+
+
+class PinnedDataset(FederatedDataset):
+    def __init__(self, name: str, holdings: Sequence[Holding]) -> None:
+        if not holdings:
+            raise bad_data(
+                f"No worker of this runtime holds a dataset {name!r}",
+                f"Start one with `--data {name}=PATH`. `fedexec status ADDRESS` lists what a worker holds.",
+            )
+        _require_agreement(name, holdings)
+        self._name, self._holdings = name, holdings
+        # One type for all workers, so that one function serves them all. Each pads its rows to this capacity.
+        row = holdings[0].row_type
+        capacity = capacity_for(max(int(holding.lengths.sum()) for holding in holdings), row.nbytes)
+        atom = SequenceType(row, max(bound_for(holding.lengths) for holding in holdings), capacity)
+        column = Pinned.concatenate([Pinned.whole(atom, part, part.homes, part.lengths) for part in holdings])
+        self._adopt(column, Cohort.of(len(column.homes), [client for part in holdings for client in part.ids]))
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, on workers>"
+
+    def _mapped(self, function: RowFunction) -> Self:
+        return self._derived(lambda index: self._holdings[index].mapped(function))
+
+    def _filtered(self, predicate: RowFunction) -> Self:
+        return self._derived(lambda index: self._holdings[index].filtered(predicate))
+
+    def _keeping(self, rows: HostArray, clients: HostArray | None = None) -> Self:
+        clients = np.ones(len(self), bool) if clients is None else clients
+        own_rows = np.split(rows, np.cumsum([holding.lengths.sum() for holding in self._holdings]))
+        own_clients = np.split(clients, np.cumsum([len(holding.ids) for holding in self._holdings]))
+        return self._derived(lambda index: self._holdings[index].keeping(own_rows[index], own_clients[index]))
+
+    def _derived(self, derive: Callable[[int], Holding]) -> Self:
+        settings = Settings.current()
+
+        def as_caller(index: int) -> Holding:
+            with settings.applied():
+                return derive(index)
+
+        pool = ThreadPoolExecutor(min(len(self._holdings), 32), "fedexec dataset")
+        try:
+            return type(self)(self._name, list(pool.map(as_caller, range(len(self._holdings)))))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _require_agreement(name: str, holdings: Sequence[Holding]) -> None:
+    def seen_as(holding: Holding) -> MemberType:
+        return MemberType(holding.row_type.structure, tuple(map(canonical, holding.row_type.atoms)))
+
+    first, owners = holdings[0], dict[ClientId, Holding]()
+    for holding in holdings:
+        if seen_as(holding) != seen_as(first):
+            raise bad_data(
+                f"The rows of {name!r} differ in type: {first.worker} has {seen_as(first)}, "
+                f"and {holding.worker} has {seen_as(holding)}",
+                "Give every worker the same columns, shapes and dtypes. `--columns` leaves extra ones out.",
+            )
+        for client in holding.ids:
+            if owners.setdefault(client, holding) is not holding:
+                raise bad_data(
+                    f"Client {client!r} of {name!r} is a duplicate: {owners[client].worker} and {holding.worker} "
+                    "both hold it",
+                    "Give each client an id that no other worker uses.",
+                )
