@@ -36,7 +36,9 @@ class WorkerProcess:
         self._address, self._lines = None, queue.Queue()
         command, root = self._command + self._where, Path(__file__).parents[1]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, cwd=root)
-        self._reader = threading.Thread(target=lambda: [*map(self._lines.put, self.process.stdout), self._lines.put("")])
+        self._reader = threading.Thread(
+            target=lambda: [*map(self._lines.put, self.process.stdout), self._lines.put("")]
+        )
         self._reader.start()
         return self
 

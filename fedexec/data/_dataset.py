@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import jax
 import numpy as np
 
+from fedexec.data._seeds import generator
 from fedexec.language._arrays import HostArray, Tree, enter, narrow
 from fedexec.language._clients import ClientValues, at_clients
 from fedexec.language._cohort import ClientId, Cohort
 from fedexec.language._columns import Ragged, Rows, Stacked
-from fedexec.language._errors import DataError, Error, bad_data
+from fedexec.language._errors import DataError, Error, ExecutionError, bad_data, misuse
 from fedexec.language._local import as_jax, tracing_local
 from fedexec.language._sequence import view_as_sequence
 from fedexec.language._types import MemberType, TensorType
@@ -70,6 +71,11 @@ class FederatedDataset:
     def __iter__(self) -> Any:
         return iter(self.client_ids)
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise misuse(
+            "A FederatedDataset is not a value", "Pass a cohort: data.all(), data.select(ids) or data.sample(n)."
+        )
+
     def __repr__(self) -> str:
         return f"<FederatedDataset: {len(self):,} clients, {self.row_counts.sum():,} rows of {self.row_type}>"
 
@@ -85,7 +91,7 @@ class FederatedDataset:
         """The sequences of `count` clients, drawn uniformly without replacement. A `seed` fixes the draw."""
         if not isinstance(count, int | np.integer) or not 0 <= count <= len(self):
             raise bad_data(f"Cannot sample {count!r} of {len(self)} clients", f"Ask for 0 to {len(self)}.")
-        return self._clients.take(np.random.default_rng(seed).choice(len(self), count, replace=False))
+        return self._clients.take(generator(seed).choice(len(self), count, replace=False))
 
     def map(self, fn: Callable[..., Tree], *server_values: Tree) -> Self:
         """The dataset of `fn(row, *server_values)`, where `fn` is a JAX function of one row."""
@@ -108,7 +114,7 @@ class FederatedDataset:
                 f"Cannot split off {test_fraction!r} by {by!r}",
                 'Pass a fraction between 0 and 1, and by="rows" or by="clients".',
             )
-        random, lengths, owners = np.random.default_rng(seed), self._column.lengths, self._owners()
+        random, lengths, owners = generator(seed), self._column.lengths, self._owners()
         if by == "clients":
             held_out = random.permutation(len(self)) < round(test_fraction * len(self))
             return self._keeping(~held_out[owners], ~held_out), self._keeping(held_out[owners], held_out)
@@ -150,7 +156,10 @@ class FederatedDataset:
         for start in range(0, max(buffer.count, 1), _ROWS_MAPPED_AT_ONCE):
             fields = buffer.take(slice(start, min(start + _ROWS_MAPPED_AT_ONCE, buffer.count)))
             rows = buffer.structure.unflatten([narrow(field.member(...)) for field in fields])
-            chunks.append(jax.tree.map(Stacked.of, apply(rows)))
+            try:
+                chunks.append(jax.tree.map(Stacked.of, apply(rows)))
+            except jax.errors.JaxRuntimeError as error:  # a failed fx.check arrives inside one
+                raise ExecutionError(f"A dataset's row function failed: {str(error).splitlines()[-1]}") from error
         return jax.tree.map(lambda *parts: Stacked.concatenate(parts), *chunks)
 
 

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from fedexec.data._dataset import FederatedDataset
+from fedexec.data._seeds import generator
 from fedexec.language._arrays import HostArray, Tree
 from fedexec.language._columns import Stacked
 from fedexec.language._errors import bad_data
@@ -16,7 +17,7 @@ def split_iid(rows: Tree, clients: int, seed: Any = 0) -> FederatedDataset:
     """Deals the rows at random, in parts whose sizes differ by at most one."""
     table = view_as_sequence(rows, "split_iid")
     _require_clients(clients, len(table))
-    random = np.random.default_rng(seed)
+    random = generator(seed)
     return _assign(table, random.permutation(len(table)) % clients, clients, random)
 
 
@@ -39,7 +40,7 @@ def split_dirichlet(rows: Tree, labels: Any, clients: int, alpha: float, seed: A
             f"split_dirichlet got {len(table)} rows, but labels of shape {np.shape(labels)}",
             "Pass one label for each row.",
         )
-    random = np.random.default_rng(seed)
+    random = generator(seed)
     _, classes, sizes = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
     owners = np.empty(len(table), np.intp)
     for members in np.split(np.argsort(classes, kind="stable"), np.cumsum(sizes)[:-1]):

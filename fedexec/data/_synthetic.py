@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fedexec.data._dataset import FederatedDataset
+from fedexec.data._seeds import generator
 from fedexec.language._errors import bad_data
 
 
@@ -17,7 +18,7 @@ def synthetic(
     """
     if not (alpha >= 0 and beta >= 0 and min(clients, features, classes) >= 1):
         raise bad_data("synthetic needs alpha and beta of at least 0, and sizes of at least 1", "Check the arguments.")
-    random = np.random.default_rng(seed)
+    random = generator(seed)
     deviations = np.arange(1, features + 1) ** -0.6
     population = {}
     for client, size in enumerate(50 + random.lognormal(4, 2, clients).astype(int)):

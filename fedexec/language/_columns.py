@@ -109,6 +109,9 @@ class Rows:
         capacity = capacity_for(count, sum(column.item_bytes for column in parts[0]))
         return cls(structure, tuple(Stacked.concatenate(same, capacity) for same in zip(*parts, strict=True)), count)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (self.structure, self.fields, self.count, self.is_population)  # without its caches
+
     @property
     def capacity(self) -> int:
         return len(self.fields[0].data)

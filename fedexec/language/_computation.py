@@ -55,11 +55,13 @@ class Computation:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active_trace.get() is not None or inside_local_function.get():
             return self._inline(current_trace(f"The computation `{self._name}`"), args, kwargs)
-        return current_runner().execute(functools.partial(self._prepare, args, kwargs))
+        with jax.core.eval_context():  # under jax.jit, no tracer may end up in what is cached
+            return current_runner().execute(functools.partial(self._prepare, args, kwargs))
 
     def trace(self, *args: Any, **kwargs: Any) -> Graph:
         """The typed graph for these arguments, without running it."""
-        return self._prepare(args, kwargs)[0]
+        with jax.core.eval_context():
+            return self._prepare(args, kwargs)[0]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

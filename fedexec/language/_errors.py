@@ -74,6 +74,14 @@ def user_source() -> Source:
     return Source.of(_user_frame()[0])
 
 
+def is_called_by_user(frame: FrameType) -> bool:
+    """Whether the user called the JAX function of `frame`, directly or by its alias in `jax.tree`."""
+    caller = frame.f_back
+    if caller and caller.f_code is jax.tree.map.__code__:
+        caller = caller.f_back
+    return caller is not None and Source.of(caller).is_users
+
+
 def warn(message: str, category: type[Warning] = CheckWarning) -> None:
     warnings.warn(message, category, stacklevel=_user_frame()[1])
 

@@ -16,7 +16,7 @@ from fedexec.language._arrays import Tree, as_array, is_key, narrow
 from fedexec.language._check import Check, checks_in
 from fedexec.language._closures import snapshot
 from fedexec.language._errors import Error, FederatedTypeError, mismatch, user_source
-from fedexec.language._sequence import is_sequence
+from fedexec.language._sequence import USE_ROWS, is_sequence
 from fedexec.language._types import AtomType, MemberType, SequenceType, flatten
 
 inside_local_function: ContextVar[bool] = ContextVar("inside a local function", default=False)
@@ -82,9 +82,11 @@ def tracing_local(intrinsic: str, argument: str, function: Any, parameters: tupl
     except Exception as error:
         if isinstance(error, jax.errors.ConcretizationTypeError | jax.errors.TracerArrayConversionError):
             fix = "Its arguments are traced, as under jax.jit: use jax.numpy, and jnp.where or lax.cond for `if`."
+        elif "Stored" in str(error):
+            fix = f"A sequence is not an array. {USE_ROWS}"
         else:
             fix = f"Make `{argument}` a JAX function that takes {len(parameters)} argument(s), of these types."
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0].replace("fedexec.language._sequence.Stored", "fx.Sequence")
         raise FederatedTypeError(
             f"{intrinsic} could not trace `{argument}` on {types} ({user_source()}).\n"
             f"  {type(error).__name__}: {reason}\n{fix}"

@@ -5,10 +5,12 @@ A sequence is a length and a rule that gives element `i`, so taking, mapping and
 
 import dataclasses
 import operator
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +20,13 @@ from jax import lax
 from fedexec.language import _shuffle
 from fedexec.language._arrays import Tree, as_array, is_number_list, narrow, own
 from fedexec.language._check import check
-from fedexec.language._errors import misuse
+from fedexec.language._errors import is_called_by_user, misuse
 from fedexec.language._loop import Body, loop
 
 _STATIC = {"static": True}
+_MOST_STEPS = 2**31 - 1
+
+USE_ROWS = "Use fx.sequence_map(fn, s) for each row, s.padded(n).rows for whole arrays, or `.rows` outside a trace."
 
 
 class Batch(NamedTuple):
@@ -39,6 +44,12 @@ class Sequence(ABC):
     """The number of rows: a traced integer inside a local function."""
     bound: int | None = field(metadata=_STATIC)
     """A static limit on `length`, if there is one."""
+
+    def __post_init__(self) -> None:
+        # A sequence must be a pytree for JAX's sake, but its leaves are a length, an offset and all clients' rows.
+        frame = sys._getframe(2)
+        if frame.f_code is jax.tree_util.tree_map.__code__ and _changes_a_length(frame, self.length):
+            raise misuse("jax.tree.map cannot reach the rows of a sequence", USE_ROWS)
 
     @abstractmethod
     def element(self, index: Any) -> Tree:
@@ -79,7 +90,9 @@ class Sequence(ABC):
         per_epoch = (self.length + spare) // size
         bound = (self.bound + spare) // size * epochs if self.bound is not None and isinstance(epochs, int) else None
         keys = None if key is None else _shuffle.round_keys(key)
-        batches = _Batches(per_epoch * epochs, bound, self, per_epoch, keys, size)
+        # A huge `epochs` beside `max_steps` is a way to ask for so many steps, and must not overflow.
+        steps = per_epoch * _least(epochs, _MOST_STEPS // (per_epoch + (per_epoch == 0)))
+        batches = _Batches(steps, bound, self, per_epoch, keys, size)
         return batches if max_steps is None else batches.take(_count("batches", "max_steps", max_steps))
 
     def stored(self, capacity: int | None = None) -> "Stored":
@@ -96,6 +109,9 @@ class Sequence(ABC):
         if isinstance(self.length, jax.core.Tracer):
             raise misuse("len() needs a static length, and a sequence's is known only at run time", "Use `.length`.")
         return int(self.length)
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise misuse("A sequence cannot be indexed or iterated over", USE_ROWS)
 
     def _elements(self, positions: jax.Array) -> Tree:
         return jax.vmap(self.element)(positions)
@@ -202,6 +218,13 @@ def leading_size(arrays: list[Any], subject: str, axis: str) -> int:
     return int(sizes.pop()[0])
 
 
+def _changes_a_length(tree_map: FrameType, length: Any) -> bool:
+    if not (type(length) in (int, float) or hasattr(length, "__array__")) or not is_called_by_user(tree_map):
+        return False
+    given = jax.tree.leaves(list(tree_map.f_locals.values()), is_leaf=is_sequence)
+    return not any(is_sequence(node) and node.length is length for node in given)
+
+
 def _one_row(empty: Any) -> Any:
     return (np if isinstance(empty, np.ndarray) else jnp).zeros((1, *empty.shape[1:]), empty.dtype)
 
@@ -235,4 +258,4 @@ def _count(method: str, name: str, value: Any) -> Any:
         return jnp.maximum(value, 0).astype(jnp.int32)
     if not isinstance(value, int | np.integer) or value < 0:
         raise misuse(f"{method} needs a count as `{name}`, but got {value!r}", "Pass an integer of at least 0.")
-    return min(operator.index(value), np.iinfo(np.int32).max)
+    return min(operator.index(value), _MOST_STEPS)

@@ -16,6 +16,7 @@ from fedexec.language._sequence import is_sequence
 from fedexec.language._types import CLIENTS, SERVER, FederatedType, MemberType, Placement, atom_type, flatten
 
 _LEAF = jax.tree.structure(0)
+_MUTATORS = {*dir(dict), *dir(list)} - {"copy", "count", "get", "index", "items", "keys", "values"}
 USE_MAP = "Do it in a plain JAX function, and apply that with fx.federated_map(function, value)."
 
 active_trace: ContextVar["Trace | None"] = ContextVar("active trace", default=None)
@@ -28,8 +29,12 @@ class _NoSuchAttribute(FederatedTypeError, AttributeError):
 class Value:
     """A placed value inside a computation. It has a `.type`, and is indexed and unpacked like its pytree."""
 
+    _trace: "Trace"
+    type: FederatedType
+    _refs: tuple[Ref, ...]
+
     def __init__(self, trace: "Trace", type: FederatedType, refs: tuple[Ref, ...]) -> None:
-        self._trace, self.type, self._refs = trace, type, refs
+        vars(self).update(_trace=trace, type=type, _refs=refs)
 
     @cached_property
     def _tree(self) -> Tree:
@@ -59,7 +64,21 @@ class Value:
             raise AttributeError(name)
         if self.type.member.structure == _LEAF or not hasattr(self._tree, name):
             raise _NoSuchAttribute(f"The traced value {self.type} has no `.{name}` ({user_source()}).\n{USE_MAP}")
+        if isinstance(self._tree, dict | list) and name in _MUTATORS:
+            self._refuse_change()
         return self._part(getattr(self._tree, name))
+
+    def _refuse_change(self, *arguments: Any) -> NoReturn:
+        raise misuse(
+            f"The traced value {self.type} cannot be changed in place",
+            'Build a new pytree from its parts, as in {**value, "name": new} or State(new, value.other).',
+        )
+
+    __setattr__ = __delattr__ = __setitem__ = __delitem__ = _refuse_change
+
+    def __or__(self, other: Any) -> Any:
+        is_dict = self.type.member.structure != _LEAF and isinstance(self._tree, dict)
+        return {**self, **other} if is_dict else self._refuse("Arithmetic")
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._tree) if isinstance(self._tree, Mapping) else map(self._part, self._tree)
@@ -99,7 +118,7 @@ def _refusal(action: str) -> Any:
 
 
 for _name in "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
-    setattr(Value, f"__{_name}__", _refusal("Arithmetic"))
+    setattr(Value, f"__{_name}__", vars(Value).get(f"__{_name}__", _refusal("Arithmetic")))
     setattr(Value, f"__r{_name}__", _refusal("Arithmetic"))
 for _name in "neg pos abs invert round lt le gt ge eq ne".split():  # noqa: SIM905
     setattr(Value, f"__{_name}__", _refusal("Arithmetic"))

@@ -1,5 +1,6 @@
 """Scores a model on the clients' rows."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -27,15 +28,28 @@ def evaluate(
     require_cohort("evaluate", cohort)
     require_count("batch_size", batch_size)
     parts = (state.params, state.frozen, state.model_state) if isinstance(state, State) else (state, None, None)
-    means = _evaluation(Arrays.of(parts), cohort, loss=loss, by_client=bool(by_client), batch_size=batch_size)
+    means = _evaluation(Arrays.of(parts), cohort, loss=_Static(loss), by_client=bool(by_client), batch_size=batch_size)
     if by_client:
         return dict(zip(cohort.ids or range(len(cohort)), map(to_python, means), strict=True))
     return to_python(means)
 
 
+@dataclass(frozen=True)
+class _Static:
+    """Lets a loss that cannot be hashed be a static argument."""
+
+    loss: Loss | Model
+
+    def __hash__(self) -> int:
+        try:
+            return hash(self.loss)
+        except TypeError:
+            return id(self.loss)
+
+
 @fx.federated_computation(static_argnames=("loss", "by_client", "batch_size"))
-def _evaluation(parts: Tree, cohort: Tree, *, loss: Loss | Model, by_client: bool, batch_size: int) -> Tree:
-    model = as_model(loss)
+def _evaluation(parts: Tree, cohort: Tree, *, loss: _Static, by_client: bool, batch_size: int) -> Tree:
+    model = as_model(loss.loss)
 
     def score_client(parts: Arrays, data: fx.Sequence, key: jax.Array) -> Totals:
         @jax.jit

@@ -45,6 +45,8 @@ def fed_avg(
     model = as_model(loss)
     server = optax.sgd(1.0) if server_optimizer is None else server_optimizer
     aggregate = aggregators.mean() if aggregator is None else aggregator
+    if not isinstance(aggregate, aggregators.Aggregator):
+        raise fx.FederatedTypeError(f"`aggregator` must be an Aggregator, such as fx.aggregators.mean(): {aggregate!r}")
     for name, optimizer in (("client_optimizer", client_optimizer), ("server_optimizer", server)):
         if not hasattr(optimizer, "update"):
             raise fx.FederatedTypeError(f"`{name}` must be an Optax optimiser, such as optax.sgd(0.1): {optimizer!r}")
@@ -136,9 +138,11 @@ def _choose(condition: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
 
 
 def _state_change(old: Arrays, new: Arrays) -> list[jax.Array | None]:
-    """New minus old as floats, for each number in a model's state. Keys and booleans stay as the server has them."""
+    """New minus old as floats, for each array of a model's state. Keys stay as the server has them."""
 
     def difference(before: jax.Array, after: jax.Array) -> jax.Array | None:
+        if before.dtype == bool:
+            return after.astype(jnp.float32) - before.astype(jnp.float32)
         if not jnp.issubdtype(before.dtype, jnp.number):
             return None
         dtype = jnp.result_type(before, jnp.float32)
@@ -151,6 +155,8 @@ def _changed_state(state: Arrays, changes: list[jax.Array | None]) -> Arrays:
     def add(leaf: jax.Array, change: jax.Array | None) -> jax.Array:
         if change is None:
             return leaf
+        if leaf.dtype == bool:  # by weighted majority
+            return leaf.astype(change.dtype) + change > 0.5
         is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
         return leaf + (jnp.round(change).astype(jnp.int32) if is_integer else change).astype(leaf.dtype)
 

@@ -56,6 +56,7 @@ def local_train(
     def objective(floats: Tree, state: Arrays, batch: fx.Batch, step: Any) -> tuple[jax.Array, tuple[Totals, Arrays]]:
         whole, step_key = with_trainable(params, floats), jax.random.fold_in(model_key, step)
         totals, new_state = score(model, whole, frozen, state.tree, batch, step_key, training=True)
+        _require_same_state(state, Arrays.of(new_state))
         return totals.sums["loss"] / jnp.where(totals.weight != 0, totals.weight, 1), (totals, Arrays.of(new_state))
 
     # As one jitted function, the model is traced once for both its types and the loop.
@@ -64,6 +65,7 @@ def local_train(
     def train_step(carry: Tree, batch: fx.Batch) -> Tree:
         floats, optimizer_state, state, totals, step = carry
         gradients, (batch_totals, state) = differentiate(floats, state, batch, step)
+        gradients = jax.tree.map(jnp.conj, gradients)  # descent for complex parameters
         if gradient_hook:
             gradients = gradient_hook(gradients, floats)
         updates, optimizer_state = optimizer.update(gradients, optimizer_state, floats)
@@ -75,3 +77,12 @@ def local_train(
     start = (floats, optimizer.init(floats), state, jax.tree.map(jnp.zeros_like, totals), first)
     floats, _, state, totals, steps = fx.sequence_reduce(batches, start, train_step)
     return LocalResult(with_trainable(params, floats), state.tree, steps, totals)
+
+
+def _require_same_state(old: Arrays, new: Arrays) -> None:
+    if (old.structure, list(map(jnp.shape, old.arrays))) != (new.structure, list(map(jnp.shape, new.arrays))):
+        shapes = [jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), state.tree) for state in (old, new)]
+        raise fx.FederatedTypeError(
+            f"The model must return its state in the form that it got it.\n  expected: {shapes[0]}\n"
+            f"  got:      {shapes[1]}\nPass the initial state as init(params, model_state=...)."
+        )

@@ -1,5 +1,6 @@
 """What the library needs to know of a model, and how its per-row results add up."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -65,11 +66,13 @@ class Totals(NamedTuple):
 def as_model(loss: Loss | Model) -> Model:
     if isinstance(loss, Model):
         return loss
-    if not callable(loss):
+    try:
+        inspect.signature(loss).bind("params", "rows", "key")
+    except TypeError as error:
         raise fx.FederatedTypeError(
-            f"Expected a loss function or an fx.learning.Model, but got a {type(loss).__name__}.\n"
+            f"Expected a loss function or an fx.learning.Model, but got {loss!r:.80}: {error}.\n"
             "Pass loss(params, rows, key), which returns one loss for each row."
-        )
+        ) from None
     return Model(lambda params, model_state, batch, key, *, training: Output(loss(params, batch.rows, key)))
 
 

@@ -24,11 +24,15 @@ STACKS = {
     "two workers": lambda start, pair: fx.remote(addresses(*pair)),
     "dialling": dialling,
     "tree": tree,
-    "mixed": lambda start, pair: fx.compose([fx.remote(pair[0].address), fx.local(children=2), fx.remote(pair[1].address)]),
+    "mixed": lambda start, pair: fx.compose(
+        [fx.remote(pair[0].address), fx.local(children=2), fx.remote(pair[1].address)]
+    ),
 }
 
 
-@pytest.mark.parametrize("stack", ["two workers", *[pytest.param(name, marks=pytest.mark.slow) for name in [*STACKS][1:]]])
+@pytest.mark.parametrize(
+    "stack", ["two workers", *[pytest.param(name, marks=pytest.mark.slow) for name in [*STACKS][1:]]]
+)
 def test_every_case(stack, pair):
     with Workers() as start, STACKS[stack](start, pair) as runtime:
         for name in CASES:

@@ -1,6 +1,8 @@
+import copy
 import gzip
 import struct
 
+import jax
 import numpy as np
 import pytest
 
@@ -132,3 +134,40 @@ def test_a_damaged_idx_file_is_named_with_its_fault(tmp_path, content, message):
         (tmp_path / "bad.idx").write_bytes(content)
     with pytest.raises(fx.DataError, match=f"bad.idx.*{message}"):
         fx.data.read_idx(tmp_path / "bad.idx")
+
+
+def test_a_dataset_is_not_mistaken_for_its_ids():
+    with pytest.raises(fx.FederatedTypeError, match=r"data\.all\(\)"):
+        fx.federated_computation(lambda data: data)(fx.data.split_iid(np.ones(12), 4))
+
+
+def test_a_used_dataset_can_be_copied_and_sampled_by_jax_seeds():
+    data = fx.data.split_iid(np.ones(12, "f4"), 4)
+    totals = fx.federated_computation(fx.sequence_sum)
+    assert list(totals(data.all())) == list(totals(copy.deepcopy(data).all())) == [3] * 4
+    assert data.sample(2, jax.numpy.int32(7)).ids == data.sample(2, 7).ids
+    assert data.sample(2, jax.random.key(1)).ids == data.sample(2, jax.random.key(1)).ids
+
+
+def test_a_failed_check_in_a_row_function_is_our_error():
+    with pytest.raises(fx.ExecutionError, match="too large"):
+        fx.data.split_iid(np.ones(4), 2).map(lambda x: fx.check(x < 1, "too large") or x)
+
+
+def test_loading_an_npz_file(tmp_path):
+    path = tmp_path / "visits.npz"
+    np.savez(path, who=["b", "007", "b", "7"], x=np.arange(8.0).reshape(4, 2), y=[1, 2, 3, 4], note=[None] * 4)
+    data = fx.data.load(path, "who", ["x", "y"])
+    assert (data.client_ids, data["b"]["y"].tolist(), data["7"]["x"].tolist()) == (["b", "007", "7"], [1, 3], [[6, 7]])
+    assert fx.data.load(path, columns=["y"]).client_ids == ["visits"]
+    (tmp_path / "cut.npz").write_bytes(path.read_bytes()[:100])
+    for arguments, message in [
+        ((path, "who"), "column 'note'.*\n.*never loaded"),
+        ((path, None, ["who"]), "'who'.*not numeric"),
+        ((path, "whom", ["x"]), "no column 'whom'.*'who', 'x'"),
+        ((path, "x", ["y"]), "one string or integer"),
+        ((tmp_path / "absent.npz",), "Cannot read"),
+        ((tmp_path / "cut.npz",), "not an .npz"),
+    ]:
+        with pytest.raises(fx.DataError, match=message):
+            fx.data.load(*arguments)

@@ -170,3 +170,25 @@ def test_gradients_reach_through_local_training(runtime):
 def test_mistakes_are_explained(function, message):
     with pytest.raises(fx.FederatedTypeError, match=message):
         at_each(function, ragged([1]), fx.at_clients([2]))
+
+
+@pytest.mark.parametrize(
+    "misuse", [lambda s: jax.tree.map(lambda x: x * 2, s), lambda s: s["x"], list, jnp.mean]
+)
+def test_a_sequence_is_not_an_array_or_a_tree_of_rows(misuse):
+    with pytest.raises(fx.FederatedTypeError, match=r"sequence_map|\.length"):
+        run(lambda data: fx.federated_map(misuse, data), ragged([1, 2], [3, 4]))
+
+
+def test_a_sequence_may_pass_through_a_tree_map_that_leaves_it_alone():
+    def total(rows):
+        return fx.sequence_sum(jax.tree.map(lambda leaf: leaf, {"rows": rows})["rows"])
+
+    assert list(run(lambda data: fx.federated_map(total, data), ragged([1, 2], [3, 4]))) == [3, 7]
+
+
+def test_endless_epochs_with_a_cap_on_steps(runtime):
+    def steps(rows):
+        return rows.batches(1, epochs=10**6, max_steps=5).length
+
+    assert list(run(lambda data: fx.federated_map(steps, data), ragged([], range(10), range(3000)))) == [0, 5, 5]

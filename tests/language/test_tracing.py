@@ -196,3 +196,21 @@ def test_a_call_that_needs_clients_must_have_some(intrinsic):
 
 def test_sequences_print_with_a_star():
     assert str(ragged([[1, 2]], [[3, 4], [5, 6]]).type) == "{float32[2]*}@CLIENTS"
+
+
+@pytest.mark.parametrize(
+    "change", [lambda s: s.update(a=s["b"]), lambda s: s.__setitem__("a", s["b"]), lambda s: setattr(s, "a", s["b"])]
+)
+def test_a_traced_value_cannot_be_changed_in_place(change):
+    with pytest.raises(fx.FederatedTypeError, match="in place"):
+        fx.federated_computation(change)({"a": 1.0, "b": 2.0})
+
+
+def test_a_traced_dict_can_be_extended():
+    assert fx.federated_computation(lambda s: s | {"a": s["b"]})({"a": 1.0, "b": 2.0}) == {"a": 2, "b": 2}
+
+
+def test_a_first_call_under_jit_caches_no_tracer():
+    total = fx.federated_computation(lambda x: fx.federated_aggregate(x, 0.0, jnp.add, jnp.add, jnp.abs))
+    values = fx.at_clients([1.0, 2.0])
+    assert (jax.jit(lambda w: w * total(values))(2.0), total(values)) == (6, 3)

@@ -232,3 +232,42 @@ def test_changing_cohorts_and_lengths_rarely_compile():
 def test_mistakes_are_explained(attempt, message):
     with pytest.raises(fx.Error, match=message):
         attempt()
+
+
+ONES = fx.data.FederatedDataset({"a": np.ones(3, "f4"), "b": np.ones(1, "f4")})
+
+
+def test_a_flag_in_the_model_state_goes_by_majority():
+    def apply(params, state, batch, key, *, training):
+        rows = batch.mask.sum()
+        return fx.learning.Output(batch.rows * params, {"first": rows < 0, "large": rows > 2, "small": rows < 2})
+
+    algorithm = fx.learning.fed_avg(fx.learning.Model(apply), optax.sgd(0.1), batch_size=4)
+    flags = {"first": np.True_, "large": np.False_, "small": np.False_}
+    state, _ = algorithm.step(algorithm.init(jnp.ones(()), model_state=flags), ONES.all())
+    assert state.model_state == {"first": False, "large": True, "small": False}
+    with pytest.raises(fx.FederatedTypeError, match=r"model_state=\.\.\."):
+        algorithm.step(algorithm.init(jnp.ones(())), ONES.all())
+
+
+def test_complex_parameters_descend():
+    algorithm = fx.learning.fed_avg(lambda p, rows, key: abs(p - 1j * rows) ** 2, optax.sgd(0.1), batch_size=4)
+    assert algorithm.step(algorithm.init(jnp.complex64(0)), ONES.all())[0].params == pytest.approx(0.2j)
+
+
+def test_slips_in_the_arguments_are_named():
+    with pytest.raises(fx.FederatedTypeError, match=r"loss\(params, rows, key\)"):
+        fx.learning.fed_avg(lambda params, rows: rows, optax.sgd(0.1), batch_size=1)
+    with pytest.raises(fx.FederatedTypeError, match=r"aggregators\.mean\(\)"):
+        fx.learning.fed_avg(lambda *_: 0, optax.sgd(0.1), batch_size=1, aggregator=fx.aggregators.mean)
+
+
+def test_a_loss_need_not_be_hashable():
+    @dataclasses.dataclass
+    class Scaled:
+        factor: float
+
+        def __call__(self, params, rows, key):
+            return self.factor * params * rows
+
+    assert [fx.learning.evaluate(Scaled(factor), jnp.ones(()), ONES.all())["loss"] for factor in (2, 3)] == [2, 3]
