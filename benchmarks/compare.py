@@ -10,8 +10,11 @@ import click
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
-PEERS = {"fedjax": ["fedjax"], "pfl": ["pfl", "torch==2.13.0"]}
+PEERS = {"fedjax": ["fedjax"], "pfl": ["pfl", "torch==2.13.0"], "flower": ["flwr[simulation]", "jax"]}
+# Flower starts Ray, which contacts outside addresses by itself, so it gets a network with nothing but loopback.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "isolated"]
 TOLERANCE = 0.005
+JOB = object()
 
 
 def python_of(peer, folder):
@@ -28,7 +31,7 @@ def measure(command):
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise click.ClickException(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"contender"')))
 
 
 def compare(job, commands, repeats):
@@ -36,7 +39,7 @@ def compare(job, commands, repeats):
     runs = {name: [] for name in commands}
     for _ in range(repeats):
         for name, command in commands.items():
-            runs[name].append(measure([*command, job]))
+            runs[name].append(measure([job if part is JOB else part for part in command]))
     ours = next(iter(runs.values()))
     for name, theirs in runs.items():
         seconds, moved = median(run["round_s"] for run in theirs), theirs[0]["moved"]
@@ -55,9 +58,13 @@ def compare(job, commands, repeats):
 @click.option("--peer", "peers", multiple=True, type=click.Choice(list(PEERS)), default=["fedjax", "pfl"])
 @click.option("--repeats", type=click.IntRange(min=1), default=5)
 @click.option("--environments", type=Path, default=HERE / ".peers", help="Where the peers are installed.")
-def main(jobs, peers, repeats, environments):
-    commands = {"fedexec": [sys.executable, HERE / "run_fedexec.py"]}
-    commands |= {peer: [python_of(peer, environments), HERE / f"run_{peer}.py"] for peer in peers}
+@click.option("--workers", type=click.IntRange(min=0), default=0, help="Measure against fedexec on so many workers.")
+def main(jobs, peers, repeats, environments, workers):
+    local = [sys.executable, HERE / "run_fedexec.py", JOB]
+    commands = {"workers": [*local, str(workers)], "local": local} if workers else {"fedexec": local}
+    for peer in peers:
+        prefix = ISOLATED if peer == "flower" else []
+        commands[peer] = [*prefix, python_of(peer, environments), HERE / f"run_{peer}.py", JOB]
     for job in jobs or WORKLOADS:
         compare(job, commands, repeats)
 

@@ -1,6 +1,9 @@
-"""fedexec's FedAvg on the default runtime. Usage: run_fedexec.py WORKLOAD"""
+"""fedexec's FedAvg on the default runtime, or on so many workers. Usage: run_fedexec.py WORKLOAD [WORKERS]"""
+
+import sys
 
 import optax
+from processes import workers
 from workloads import LEARNING_RATE, chosen, jax_losses
 
 import fedexec as fx
@@ -19,4 +22,5 @@ def step(state, cohort):
     return algorithm.step(state, data.select(cohort))[0]
 
 
-job.time_rounds("fedexec", step, algorithm.init(job.weights()), len(data), lambda state: state.params)
+with workers(int(sys.argv[2]) if sys.argv[2:] else 0) as addresses, fx.remote(addresses) if addresses else fx.local():
+    job.time_rounds("fedexec", step, algorithm.init(job.weights()), len(data), lambda state: state.params)

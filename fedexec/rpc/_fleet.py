@@ -91,7 +91,7 @@ class Fleet:
 
     def _excuse(self, slot: Slot, call: CallState, cohort: Cohort | None, error: Unavailable, deadline: Any) -> None:
         if self.quorum is None:
-            raise error
+            raise Unavailable(str(error))
         attendance = call.attendance
         with call.lock:
             others = [other for other in self.slots if other is not slot and other.is_up]
@@ -99,7 +99,7 @@ class Fleet:
             if left < self.quorum:
                 raise Unavailable(f"{error}. That leaves {left} worker(s), below the quorum of {self.quorum}.")
             if isinstance(error, Late) and not self._grant_overtime(call, deadline):
-                raise error
+                raise Unavailable(str(error))
             attendance.absent_sites.update(slot.sites)
             attendance.missing[slot.name] = cohort.ids if cohort else None
             attendance.warnings.append(f"{error}. The call went on without its clients.")

@@ -1,5 +1,6 @@
 """A worker's end of one stream: the ids and calls of one coordinator. All of it is freed when the stream ends."""
 
+import gc
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -57,6 +58,7 @@ class Service:
         self._pool.close()
         with self._lock:
             close_all(*self._stacks.values())
+        gc.collect()
 
     def handle(self, frame: pb.Frame) -> None:
         for value_id in frame.released:
@@ -65,6 +67,8 @@ class Service:
         for number in frame.ended:
             if call := self._calls.pop(number, None):
                 call.end()
+        if frame.released and not frame.HasField("plan"):
+            gc.collect(0)  # JAX lets go of host arrays only at its next call, or at a collection
         if frame.HasField("plan"):
             try:
                 self._accept(frame)

@@ -1,12 +1,13 @@
 """A coordinator's end of one stream: sends plans, and matches replies to them. Its ids die with the stream."""
 
+import copy
 import itertools
+import queue
 import threading
 import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -29,22 +30,27 @@ class Answer(NamedTuple):
     worker: str
 
 
-@dataclass
 class _Request:
-    made: dict[int, Hashable]
-    is_counted: bool
-    outcome: Answer | Error | None = None
-    is_refused: bool = False
-    waiting: threading.Lock = field(default_factory=threading.Lock)
+    """A plan that awaits its reply. The first outcome counts, so a late one goes nowhere."""
 
-    def __post_init__(self) -> None:
-        self.waiting.acquire()
+    def __init__(self, made: dict[int, Hashable], is_counted: bool) -> None:
+        self.made, self.is_counted, self.is_refused = made, is_counted, False
+        self._outcomes: queue.SimpleQueue[Answer | Error] = queue.SimpleQueue()
         self._first = iter([True])
 
     def settle(self, outcome: Answer | Error) -> None:
         if next(self._first, False):
-            self.outcome = outcome
-            self.waiting.release()
+            self._outcomes.put(outcome)
+
+    def answer(self, deadline: float | None, worker: str) -> Answer:
+        try:
+            outcome = self._outcomes.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            self._first = iter([])
+            raise Late(f"{worker} did not answer within the call's timeout") from None
+        if isinstance(outcome, Error):
+            raise copy.copy(outcome)  # one that this frame holds would tie its callers' values into a cycle
+        return outcome
 
 
 class Session:
@@ -82,13 +88,9 @@ class Session:
             del writer
         if self._lost is not None:
             request.settle(Unavailable(self._lost))
-        if not request.waiting.acquire(timeout=-1 if deadline is None else max(deadline - time.monotonic(), 0)):
-            request.settle(Late(f"{self.label} did not answer within the call's timeout"))
-        outcome, request.outcome = request.outcome, None
-        if not isinstance(outcome, Answer):
-            raise outcome or Late(f"{self.label} did not answer within the call's timeout")
-        call.attendance.warnings += outcome.reply.warnings
-        return outcome
+        answer = request.answer(deadline, self.label)
+        call.attendance.warnings += answer.reply.warnings
+        return answer
 
     def read_replies(self) -> Error:
         """Runs until the stream ends, and returns why it did."""

@@ -49,8 +49,11 @@ class Call:
         finally:
             self._release(keep=[])
         watches = self._plan.watches
-        report_failures(watches, atoms[len(atoms) - len(watches) :], self._cohort)
-        return self._graph.result_structure.unflatten(self._results(iter(atoms), iter(columns)))
+        try:
+            report_failures(watches, atoms[len(atoms) - len(watches) :], self._cohort)
+            return self._graph.result_structure.unflatten(self._results(iter(atoms), iter(columns)))
+        finally:
+            columns.clear()  # or a kept error would keep them on their workers
 
     def _execute(self) -> tuple[list[Any], list[Any]]:
         """The atoms of the results at the server, and the columns of those at the clients."""

@@ -172,9 +172,7 @@ def test_mistakes_are_explained(function, message):
         at_each(function, ragged([1]), fx.at_clients([2]))
 
 
-@pytest.mark.parametrize(
-    "misuse", [lambda s: jax.tree.map(lambda x: x * 2, s), lambda s: s["x"], list, jnp.mean]
-)
+@pytest.mark.parametrize("misuse", [lambda s: jax.tree.map(lambda x: x * 2, s), lambda s: s["x"], list, jnp.mean])
 def test_a_sequence_is_not_an_array_or_a_tree_of_rows(misuse):
     with pytest.raises(fx.FederatedTypeError, match=r"sequence_map|\.length"):
         run(lambda data: fx.federated_map(misuse, data), ragged([1, 2], [3, 4]))
