@@ -9,7 +9,9 @@ from contextlib import contextmanager
 def workers(count):
     """Their addresses."""
     command = [sys.executable, "-m", "fedexec", "worker", "--listen", "127.0.0.1:0"]
-    started = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(count)]
+    started = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) for _ in range(count)
+    ]
     try:
         yield [process.stdout.readline().split()[-1] for process in started]
     finally:

@@ -60,6 +60,9 @@ class ClientLoop:
     cancellation: Cancellation
     merge: LocalFunction | None = None
 
+    def is_light(self) -> bool:
+        return self.function.is_light(self.cohort.count)
+
     def run(self, device: Device, *arguments: Tree) -> Tree:
         self.cancellation.raise_if_cancelled()
         result = self._map(device, arguments) if self.merge is None else self._fold(device, self.merge, *arguments)
@@ -72,7 +75,7 @@ class ClientLoop:
         while _BLOCK**levels < capacity:
             levels += 1
         fold = partial(_fold_clients, self.function, merge, levels)
-        return self._launch(device, (merge, levels), fold, (zero, value), capacity)
+        return self._launch(device, (merge, levels), fold, (zero, value), capacity, levels)
 
     def _map(self, device: Device, arguments: Tree) -> ClientValues:
         result, count, columns = self._result_type(arguments), self.cohort.count, _columns(arguments)
@@ -86,7 +89,7 @@ class ClientLoop:
                 index: bucket(int(rows[index]) + atom.capacity, atom.row.nbytes) for index, atom in sequences.items()
             }
             mapping = partial(_map_clients, self.function, result.atoms, capacity, room)
-            outputs = self._launch(device, (capacity, *room.values()), mapping, arguments, capacity)
+            outputs = self._launch(device, (capacity, *room.values()), mapping, arguments, capacity, 1)
             rows = {index: int(outputs[index].offset) for index in sequences}
             if all(rows[index] + atom.capacity <= room[index] for index, atom in sequences.items()):
                 return ClientValues(result.structure, [_column(output, count) for output in outputs], self.cohort)
@@ -103,14 +106,16 @@ class ClientLoop:
         result: MemberType = self.function.cached((structure, types), trace)
         return result
 
-    def _launch(self, device: Device, variant: Any, loop: Callable[..., Tree], arguments: Tree, capacity: int) -> Tree:
+    def _launch(
+        self, device: Device, variant: Any, loop: Callable[..., Tree], arguments: Tree, capacity: int, loops: int
+    ) -> Tree:
         def padded(leaf: Any) -> Tree:
             if not isinstance(leaf, ClientValues):
                 return leaf
             return leaf.structure.unflatten([_PerClient(c.padded(capacity, device.xla)) for c in _columns(leaf)])
 
         clients = _Range(np.int32(self.cohort.count), self.cancellation.flags)
-        return device.run(self.function, variant, loop, clients, *jax.tree.map(padded, arguments))
+        return device.run(self.function, variant, loop, clients, *jax.tree.map(padded, arguments), loops=loops)
 
 
 @jax.tree_util.register_dataclass

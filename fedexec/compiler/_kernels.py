@@ -1,6 +1,7 @@
 """Local functions to XLA executables, for one device."""
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -18,6 +19,7 @@ from fedexec.language._settings import Settings, interpreting
 
 _LARGEST_EMBEDDED_CONSTANT = 256  # elements
 _CACHED_EXECUTABLES = 256
+_LIGHT_OPERATIONS, _LIGHT_BYTES, _OPERATIONS_PER_CLIENT = 100_000, 512 << 10, 50
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,13 @@ class LocalFunction:
     """Whether to call it on real values, op by op, instead of compiling it."""
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
     _lock: Any = field(default_factory=threading.RLock, init=False, repr=False)
+
+    _operations: list[float] = field(default_factory=list, init=False, repr=False)
+    """For one client, in each form compiled so far."""
+
+    def is_light(self, clients: int = 1) -> bool:
+        """Whether running it is known to take less time than waking a thread would."""
+        return clients * (max(self._operations, default=math.inf) + _OPERATIONS_PER_CLIENT) <= _LIGHT_OPERATIONS
 
     def __call__(self, *arguments: Tree) -> Tree:
         return self.function(*arguments)
@@ -88,8 +97,13 @@ class Device:
         self.compilations = 0
         self._is_alone = jax.local_device_count() == 1 and self.xla.platform == "cpu"
 
-    def run(self, owner: LocalFunction, variant: Hashable, function: Callable[..., Tree], *arguments: Tree) -> Tree:
-        """`function(*arguments)`, awaited. `variant` tells apart the functions that are made from `owner`."""
+    def run(
+        self, owner: LocalFunction, variant: Hashable, function: Callable[..., Tree], *arguments: Tree, loops: int = 0
+    ) -> Tree:
+        """`function(*arguments)`, awaited.
+
+        `variant` tells apart the functions that are made from `owner`, and `loops` is how many this one puts around it.
+        """
         leaves, structure = jax.tree.flatten(arguments)
         leaves = [narrow(leaf) for leaf in leaves]
         if interpreting():
@@ -98,7 +112,7 @@ class Device:
         if not self._is_alone:
             leaves = jax.device_put(leaves, self.xla, may_alias=True)
         key = (self.xla, variant, structure, signature(leaves))
-        kernel: _Kernel = owner.cached(key, lambda: self._compile(function, structure, leaves))
+        kernel: _Kernel = owner.cached(key, lambda: self._compile(owner, loops, function, structure, leaves))
         done, *results = kernel.executable(*kernel.constants, *leaves)
         if self.xla.platform == "cpu":
             # block_until_ready keeps taking the GIL, which aborts an interpreter that exits meanwhile. This does not.
@@ -107,18 +121,24 @@ class Device:
         done.block_until_ready()
         return kernel.result_structure.unflatten(results)
 
-    def _compile(self, function: Callable[..., Tree], structure: Any, leaves: list[Any]) -> _Kernel:
+    def _compile(
+        self, owner: LocalFunction, loops: int, function: Callable[..., Tree], structure: Any, leaves: list[Any]
+    ) -> _Kernel:
         flat = FlatFunction(lambda *leaves: function(*structure.unflatten(leaves)), leaves)
         shared = jax.device_put(flat.constants, self.xla)
         inputs = [abstract(leaf) for leaf in shared + leaves]
         with jax.default_device(self.xla):
             kernel = jax.jit(lambda *xs: [np.uint8(0), *flat.run(self.xla.platform, *xs)], keep_unused=True)
             types = signature(inputs), signature(jax.tree.leaves(flat.result)), Settings.current()
-            return _Kernel(self._executable(kernel.lower(*inputs), types), shared, jax.tree.structure(flat.result))
+            lowered = kernel.lower(*inputs)
+            text = lowered.as_text()
+            executable = self._executable(lowered, text, types)
+        is_bounded = self._is_alone and text.count("stablehlo.while") <= loops and "custom_call" not in text
+        owner._operations.append(_operations(executable) if is_bounded else math.inf)
+        return _Kernel(executable, shared, jax.tree.structure(flat.result))
 
-    def _executable(self, lowered: Any, types: Hashable) -> Any:
+    def _executable(self, lowered: Any, text: str, types: Hashable) -> Any:
         # Most of a program stays the same when it is traced for a new capacity, so share by content.
-        text = lowered.as_text()
         key = (self.xla, types, hashlib.sha256(text.encode()).digest())
         with _executables_lock:
             if key in _executables:
@@ -132,6 +152,14 @@ class Device:
             if len(_executables) > _CACHED_EXECUTABLES:
                 _executables.popitem(last=False)
         return executable
+
+
+def _operations(executable: Any) -> float:
+    memory = executable.memory_analysis()
+    if memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes > _LIGHT_BYTES:
+        return math.inf
+    costs = executable.cost_analysis()
+    return float(abs(costs.get("flops", 0)) + 20 * abs(costs.get("transcendentals", 0)))
 
 
 def signature(leaves: list[Any]) -> Hashable:

@@ -14,7 +14,7 @@ from fedexec.compiler import IDENTITY
 from fedexec.data._pinned_dataset import Holding
 from fedexec.executors._call_state import CallState
 from fedexec.executors._futures import Eventual, after, result_of
-from fedexec.executors._placing import Held, PlacingExecutor, Struct, call, part_of, send
+from fedexec.executors._placing import PlacingExecutor, Struct, call, part_of, send
 from fedexec.executors._protocol import Executor, holdings_of, sites_of
 from fedexec.executors._values import BroadcastValue, Intrinsic, ServerValue
 from fedexec.language._clients import ClientValues
@@ -68,7 +68,7 @@ class ComposingExecutor(PlacingExecutor):
             held = call(
                 child, replace(intrinsic, cohort=share), part_of(value, index), zero, accumulate, merge, IDENTITY
             )
-            level.append(self._pool.submit(partial(_fetch_partial, intrinsic, index, held)))
+            level.append(after([self._fetch(held)], partial(_partial_in, intrinsic, index)))
         while len(level) > 1:  # neighbours merge as soon as both exist, so the tree never depends on timing
             pairs = [
                 after(pair, partial(call, self._server, merge)) for pair in zip(level[::2], level[1::2], strict=False)
@@ -86,9 +86,7 @@ class ComposingExecutor(PlacingExecutor):
         return cohort.shares_by_home(tuple(map(sites_of, self._children)))
 
 
-def _fetch_partial(intrinsic: Intrinsic, index: int, held: Held) -> Any:
-    with held.id:
-        result = held.executor.materialize(held.id)
+def _partial_in(intrinsic: Intrinsic, index: int, result: Any) -> Any:
     if not isinstance(result, ServerValue):
         raise ExecutionError(
             f"Child {index} must answer {intrinsic.name} with a value at the server, but returned a "

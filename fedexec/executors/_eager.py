@@ -41,6 +41,8 @@ class EagerExecutor(TableExecutor):
         if not isinstance(function, LocalFunction | ClientLoop):
             raise ExecutionError(f"create_call needs a function, but got a {type(function).__name__}.")
         arguments = argument if type(argument) is tuple else (argument,)
+        if function.is_light() and self._pool.is_open:
+            return self._run(function, arguments)
         return self._pool.submit(lambda: self._run(function, arguments))
 
     def _run(self, function: LocalFunction | ClientLoop, arguments: tuple[Any, ...]) -> Any:
@@ -56,5 +58,5 @@ class EagerExecutor(TableExecutor):
     def _wait(self, value: Any) -> None:
         pass
 
-    def _materialize(self, value: Any) -> Any:
+    def _fetch(self, value: Any) -> Any:
         return value

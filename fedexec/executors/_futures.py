@@ -113,6 +113,10 @@ class Pool:
         self._lock = threading.Lock()
         self._stop = weakref.finalize(self, self._tasks.put, None)
 
+    @property
+    def is_open(self) -> bool:
+        return self._stop.alive
+
     def submit(self, function: Callable[[], Eventual]) -> Future[Any]:
         future: Future[Any] = Future()
         with self._lock:

@@ -133,20 +133,14 @@ class PlacingExecutor(TableExecutor):
         waits = [self._pool.submit(partial(held.executor.wait, held.id)) for held in _held_in(value)]
         result_of(after(waits, lambda *done: None))
 
-    def _materialize(self, value: Any) -> Any:
-        if isinstance(value, AtServer):
-            return ServerValue(self._materialize(value.value))
-        if isinstance(value, Held):
-            return value.executor.materialize(value.id)
-        if isinstance(value, Struct):
-            return value.map(self._materialize).elements
-        return result_of(self._fetch(value))
-
     def _fetch(self, value: Any) -> Eventual:
-        """`value` in this process, without blocking."""
         match value:
             case Held(executor, held):
+                if getattr(executor.materialize, "__func__", None) is TableExecutor.materialize:  # not overridden
+                    return executor.materialize.__self__.fetch(held)  # type: ignore[attr-defined]
                 return self._pool.submit(partial(executor.materialize, held))
+            case AtServer(inner):
+                return after([self._fetch(inner)], ServerValue)
             case AtClients(cohort, parts):
                 return after([self._fetch(part) for part in parts], lambda *fetched: self._gather(cohort, fetched))
             case Struct(dict() as elements):

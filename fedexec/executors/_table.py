@@ -46,7 +46,11 @@ class TableExecutor(ABC):
         self._when_ready(value_id, self._wait)
 
     def materialize(self, value_id: OwnedId) -> Any:
-        return self._when_ready(value_id, self._materialize)
+        return self._when_ready(value_id, lambda value: result_of(self._fetch(value)))
+
+    def fetch(self, value_id: OwnedId) -> Eventual:
+        """As `materialize`, but with no thread waiting for it."""
+        return after([self._look_up(value_id)], self._fetch)
 
     def dispose(self, value_id: OwnedId) -> None:
         self._look_up(value_id)
@@ -80,7 +84,8 @@ class TableExecutor(ABC):
     def _wait(self, value: Any) -> None: ...
 
     @abstractmethod
-    def _materialize(self, value: Any) -> Any: ...
+    def _fetch(self, value: Any) -> Eventual:
+        """`value` in this process, without blocking."""
 
     def _when_ready(self, value_id: OwnedId, function: Callable[[Any], Any]) -> Any:
         try:

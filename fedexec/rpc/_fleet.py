@@ -1,19 +1,21 @@
 """The workers of one runtime, and what a call does when one of them fails it."""
 
 import atexit
+import copy
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from fedexec.executors._call_state import CallState, RepeatWithout
+from fedexec.executors._futures import Eventual, after
 from fedexec.executors._stacks import Layout
 from fedexec.language._cohort import Cohort
 from fedexec.rpc._errors import Late, Unavailable
-from fedexec.rpc._session import Answer, Write
+from fedexec.rpc._session import Answer, Outcome, Write
 from fedexec.rpc._slot import Slot
 
-MOST_RUNS = 4
-"""Of one plan. More would let a plan that kills workers kill them all."""
+_MOST_RERUNS = 3  # more would let a plan that kills workers kill them all
 
 # Seconds to wait for a worker that is down: if others can do its work, if none is left, and if only it has the data.
 _BRIEFLY, _LAST_RESORT, _PATIENTLY = 0.25, 1.5, 3.5
@@ -36,6 +38,25 @@ class Fleet:
             slot.layout = next(other.layout for other in self.slots if other.layout is not None)
         return slot.layout
 
+    def start(self, slot: Slot, write: Write, call: CallState, otherwise: Callable[[], Eventual]) -> Eventual:
+        """Gives the `Answer` with no thread waiting for it, if all goes well. If not, `otherwise()` takes over."""
+        session = slot.current
+        if session is None or self.quorum or self._timeout:
+            return otherwise()
+
+        def settled(outcome: Outcome) -> Eventual:
+            if isinstance(outcome, Answer):
+                call.attendance.warnings += outcome.reply.warnings
+                return outcome
+            if isinstance(outcome, Unavailable):
+                return otherwise()
+            raise copy.copy(outcome)
+
+        arrived: Future[Outcome] = Future()
+        answer = after([arrived], settled)
+        session.start(write, call, arrived.set_result)
+        return answer
+
     def ask(self, slot: Slot, write: Write, call: CallState) -> Answer:
         """Runs a plan that only this worker can run."""
         session = slot.session(_PATIENTLY if self.quorum is None else _BRIEFLY)
@@ -55,7 +76,7 @@ class Fleet:
                 failures.setdefault(candidate, str(error))
                 if isinstance(error, Late) and not (self.quorum and self._grant_overtime(call, deadline)):
                     raise
-                if runs == MOST_RUNS:
+                if runs == _MOST_RERUNS:
                     break
             else:
                 if failures:

@@ -58,7 +58,7 @@ class Identity:
             raise Refused(f"wrong name: expected {name!r}, but the certificate is that of {self}")
 
     def __str__(self) -> str:
-        return f"{self.role} {self.name!r}"
+        return "a local user" if self.role is Role.LOCAL else f"{self.role} {self.name!r}"
 
 
 _FIELDS = (NameOID.COMMON_NAME, NameOID.ORGANIZATIONAL_UNIT_NAME)

@@ -14,9 +14,10 @@ import numpy as np
 from fedexec.compiler import IDENTITY, LocalFunction
 from fedexec.data import FederatedDataset
 from fedexec.data._pinned_dataset import PinnedDataset
-from fedexec.executors import BroadcastValue, ClientValues, Cohort, Executor, Intrinsic, OwnedId
+from fedexec.executors import BroadcastValue, ClientValues, Cohort, Intrinsic, OwnedId
 from fedexec.executors._call_state import CallState
-from fedexec.executors._futures import result_of
+from fedexec.executors._futures import Eventual, after, result_of
+from fedexec.executors._placing import PlacingExecutor
 from fedexec.executors._stacks import Layout
 from fedexec.language._arrays import HostArray
 from fedexec.language._columns import Ragged, Rows, Stacked, bound_for
@@ -52,13 +53,23 @@ class _Clients:
 @dataclass
 class PlanRunner:
     site: Site
-    stack_for: Callable[[Layout], Executor]
+    stack_for: Callable[[Layout], PlacingExecutor]
     call: CallState
     tensors: list[HostArray]
     values: dict[int, Future[Any]]
     """The plan's own steps, and the earlier ids that it reads."""
     facts: dict[str, Any] = field(default_factory=lambda: {"datasets": set(), "functions": [], "clients": 0})
     """For the audit log."""
+
+    def never_blocks(self, plan: pb.Plan) -> bool:
+        """Whether it only starts an aggregate, on values that are at hand."""
+        steps = {step.id for step in plan.steps if step.HasField("tensor")}
+        return (
+            plan.HasField("aggregate")
+            and len(steps) == len(plan.steps)
+            and all(value.done() or value_id in steps for value_id, value in self.values.items())
+            and all(one.HasField("shared") or one.HasField("stacked") for one in plan.aggregate.inputs)
+        )
 
     def make(self, step: pb.Step) -> Any:
         match step.WhichOneof("value"):
@@ -74,7 +85,7 @@ class PlanRunner:
                 return self._dataset(step.dataset)
         return self._derive(step.derive)
 
-    def aggregate(self, message: pb.Aggregate) -> list[HostArray]:
+    def aggregate(self, message: pb.Aggregate) -> Eventual:
         accumulate, merge = self._function(message.accumulate), self._function(message.merge)
         stack, cohort = self._cohort(message.cohort)
         value, _ = self._operands(stack, cohort, accumulate, message.inputs, first=len(message.zero))
@@ -82,7 +93,7 @@ class PlanRunner:
         arguments = [stack.create_struct(value), *map(stack.create_value, (zero, accumulate, merge, IDENTITY))]
         name = "federated_secure_sum" if message.is_secure else "federated_aggregate"
         with self._call(stack, name, cohort, arguments) as result:
-            return list(map(np.asarray, stack.materialize(result).value))
+            return after([stack.fetch(result)], lambda merged: list(map(np.asarray, merged.value)))
 
     def read(self, message: pb.Read) -> list[HostArray]:
         for held in message.atoms:
@@ -180,7 +191,7 @@ class PlanRunner:
         fingerprint = hashlib.sha256(b"".join([str(row).encode(), *[array.tobytes() for array in arrays]])).digest()
         return pb.Description(columns=names, fingerprint=fingerprint), arrays
 
-    def _cohort(self, message: pb.Cohort) -> tuple[Executor, Cohort]:
+    def _cohort(self, message: pb.Cohort) -> tuple[PlacingExecutor, Cohort]:
         count, layout, relayed = message.count, layout_of(message.layout), self.site.relayed
         self.facts["clients"] = count
         costs = self._integers(message.costs, count, 1, 2**40) if message.HasField("costs") else None
@@ -195,7 +206,12 @@ class PlanRunner:
         return self.stack_for(layout if count > 1 else ()), Cohort(count, costs=costs)
 
     def _operands(
-        self, stack: Executor, cohort: Cohort, function: LocalFunction, inputs: Sequence[pb.Input], first: int = 0
+        self,
+        stack: PlacingExecutor,
+        cohort: Cohort,
+        function: LocalFunction,
+        inputs: Sequence[pb.Input],
+        first: int = 0,
     ) -> tuple[list[OwnedId], list[Sources]]:
         """The inputs in a few placed values, and the sources of each. They are the function's atoms from `first` on."""
         capacities = _loaded(function).capacities[first:]
@@ -268,7 +284,7 @@ class PlanRunner:
         self.facts["datasets"] |= sources[message.atom]
         return sources[message.atom]
 
-    def _call(self, stack: Executor, name: str, cohort: Cohort, arguments: list[OwnedId]) -> OwnedId:
+    def _call(self, stack: PlacingExecutor, name: str, cohort: Cohort, arguments: list[OwnedId]) -> OwnedId:
         return stack.create_call(stack.create_value(Intrinsic(name, cohort, self.call)), stack.create_struct(arguments))
 
     def _function(self, value_id: int) -> LocalFunction:

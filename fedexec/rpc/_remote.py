@@ -80,11 +80,8 @@ class RemoteExecutor(PlacingExecutor):
     def _fold_clients(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any) -> Eventual:
         if not cohort.count:
             return zero
-        return self._pool.submit(partial(self._fold, intrinsic, cohort, _as_tree(part_of(value, 0)), zero, *functions))
-
-    def _fold(self, intrinsic: Intrinsic, cohort: Cohort, value: Tree, zero: Tree, *functions: Any) -> Tree:
         zeros, state = jax.tree.flatten(zero)
-        inputs, structure = jax.tree.flatten(value)
+        inputs, structure = jax.tree.flatten(_as_tree(part_of(value, 0)))
         types, pair = tuple(map(atom_type, zeros)), jax.tree_util.treedef_tuple
         given = MemberType(pair([state, structure]), types + tuple([atom.type for atom in inputs]))
         accumulate, result = portable(functions[0], given)
@@ -101,12 +98,13 @@ class RemoteExecutor(PlacingExecutor):
             )
             writer.plan.aggregate.CopyFrom(message)
 
-        answer = self._ask(write, intrinsic.call, cohort)
-        return (
-            zero
-            if answer is None
-            else jax.tree.unflatten(state, [x.member(...) for x in arrays_in(answer, result.tensors)])
-        )
+        def accumulator(answer: Answer | None) -> Tree:
+            if answer is None:
+                return zero
+            return jax.tree.unflatten(state, [array.member(...) for array in arrays_in(answer, result.tensors)])
+
+        patiently = partial(self._pool.submit, partial(self._ask, write, intrinsic.call, cohort))
+        return after([self._place.fleet.start(self._place.slot, write, intrinsic.call, patiently)], accumulator)
 
     def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> Eventual:
         atoms, structure = jax.tree.flatten(parts[0])

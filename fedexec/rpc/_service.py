@@ -11,7 +11,7 @@ import jax
 import psutil
 
 from fedexec.executors._call_state import CallState
-from fedexec.executors._futures import Pool, without_ids
+from fedexec.executors._futures import Eventual, Pool, attempt, result_of, without_ids
 from fedexec.executors._placing import PlacingExecutor
 from fedexec.executors._protocol import close_all, stats_of
 from fedexec.executors._stacks import Layout, local_stack
@@ -90,32 +90,49 @@ class Service:
             self._kinds[step.id], self._values[step.id] = step.WhichOneof("value") or "", Future()
             self._last_id = step.id
         values = {value_id: self._values[value_id] for value_id in read.union(step.id for step in plan.steps)}
-        self._pool.submit(partial(self._run, plan, PlanRunner(self._site, self._stack_for, call, tensors, values)))
+        runner = PlanRunner(self._site, self._stack_for, call, tensors, values)
+        if runner.never_blocks(plan):
+            self._run(plan, runner)
+        else:
+            self._pool.submit(partial(self._run, plan, runner))
 
     def _run(self, plan: pb.Plan, runner: PlanRunner) -> None:
-        reply, arrays = pb.Reply(), list[HostArray]()
+        reply = pb.Reply()
         for step in plan.steps:
             try:
                 runner.values[step.id].set_result(runner.make(step))
                 reply.ids.append(step.id)
             except Exception as error:
                 runner.values[step.id].set_exception(without_ids(error))
-        try:
-            match plan.WhichOneof("goal"):
-                case "aggregate":
-                    arrays = runner.aggregate(plan.aggregate)
-                case "read":
-                    arrays = runner.read(plan.read)
-                case "describe":
-                    description, arrays = runner.describe(plan.describe)
-                    reply.description.CopyFrom(description)
-                case _:
-                    reply.status.CopyFrom(self._status())
-        except Exception as error:
-            reply.failure.CopyFrom(as_failure(without_ids(error)))
-        reply.warnings.extend(dict.fromkeys(runner.call.attendance.warnings))
+        call, facts = runner.call, runner.facts
+
+        def finish(outcome: Eventual) -> None:
+            failure = outcome.exception() if isinstance(outcome, Future) else None
+            if failure:
+                reply.failure.CopyFrom(as_failure(failure))
+            reply.warnings.extend(dict.fromkeys(call.attendance.warnings))
+            self._reply(plan, reply, [] if failure else result_of(outcome), facts)
+
+        outcome = attempt(self._goal, plan, runner, reply)
         runner.values.clear()
-        self._reply(plan, reply, arrays, runner.facts)
+        if isinstance(outcome, Future):
+            outcome.add_done_callback(finish)
+        else:
+            finish(outcome)
+
+    def _goal(self, plan: pb.Plan, runner: PlanRunner, reply: pb.Reply) -> Eventual:
+        """The reply's tensors."""
+        match plan.WhichOneof("goal"):
+            case "aggregate":
+                return runner.aggregate(plan.aggregate)
+            case "read":
+                return runner.read(plan.read)
+            case "describe":
+                description, arrays = runner.describe(plan.describe)
+                reply.description.CopyFrom(description)
+                return arrays
+        reply.status.CopyFrom(self._status())
+        return []
 
     def _reply(self, plan: pb.Plan, reply: pb.Reply, arrays: list[HostArray], facts: dict[str, Any]) -> None:
         try:

@@ -30,27 +30,22 @@ class Answer(NamedTuple):
     worker: str
 
 
+Outcome = Answer | Error
+
+
 class _Request:
     """A plan that awaits its reply. The first outcome counts, so a late one goes nowhere."""
 
-    def __init__(self, made: dict[int, Hashable], is_counted: bool) -> None:
+    def __init__(self, made: dict[int, Hashable], is_counted: bool, on_outcome: Callable[[Outcome], object]) -> None:
         self.made, self.is_counted, self.is_refused = made, is_counted, False
-        self._outcomes: queue.SimpleQueue[Answer | Error] = queue.SimpleQueue()
-        self._first = iter([True])
+        self._waiting = [on_outcome]
 
-    def settle(self, outcome: Answer | Error) -> None:
-        if next(self._first, False):
-            self._outcomes.put(outcome)
-
-    def answer(self, deadline: float | None, worker: str) -> Answer:
+    def settle(self, outcome: Outcome) -> None:
         try:
-            outcome = self._outcomes.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
-        except queue.Empty:
-            self._first = iter([])
-            raise Late(f"{worker} did not answer within the call's timeout") from None
-        if isinstance(outcome, Error):
-            raise copy.copy(outcome)  # one that this frame holds would tie its callers' values into a cycle
-        return outcome
+            on_outcome = self._waiting.pop()
+        except IndexError:
+            return
+        on_outcome(outcome)
 
 
 class Session:
@@ -67,10 +62,28 @@ class Session:
 
     def request(self, write: Write, call: CallState, deadline: float | None, is_counted: bool = True) -> Answer:
         """One round trip."""
+        outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        self.start(write, call, outcomes.put, is_counted)
+        try:
+            outcome = outcomes.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            raise Late(f"{self.label} did not answer within the call's timeout") from None
+        if isinstance(outcome, Error):
+            raise copy.copy(outcome)  # one that this frame holds would tie its callers' values into a cycle
+        call.attendance.warnings += outcome.reply.warnings
+        return outcome
+
+    def start(
+        self, write: Write, call: CallState, on_outcome: Callable[[Outcome], object], is_counted: bool = True
+    ) -> None:
+        """Sends a plan. `on_outcome` is called once, on any thread, and must not block."""
         with self._lock:
             writer = PlanWriter(self._ledger, list(self.hello.platforms))
             write(writer)
-            number, request = next(self._numbers), _Request({k.id: key for key, k in writer.made.items()}, is_counted)
+            number, request = (
+                next(self._numbers),
+                _Request({k.id: key for key, k in writer.made.items()}, is_counted, on_outcome),
+            )
             writer.plan.request, writer.plan.call = number, call.number
             size = writer.frame.ByteSize() + sum(array.nbytes for array in writer.arrays)
             ended = self._take_ended()
@@ -88,9 +101,6 @@ class Session:
             del writer
         if self._lost is not None:
             request.settle(Unavailable(self._lost))
-        answer = request.answer(deadline, self.label)
-        call.attendance.warnings += answer.reply.warnings
-        return answer
 
     def read_replies(self) -> Error:
         """Runs until the stream ends, and returns why it did."""

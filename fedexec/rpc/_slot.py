@@ -39,6 +39,10 @@ class Slot:
         self._connections = 0
 
     @property
+    def current(self) -> Session | None:
+        return self._session
+
+    @property
     def is_up(self) -> bool:
         return self._session is not None
 
