@@ -1,6 +1,7 @@
 """Times workers on loopback beside bare gRPC with the same mutual TLS, in alternating runs."""
 
 import multiprocessing
+import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
@@ -29,11 +30,12 @@ def assemble(chunks):
 
 
 def serve_bare(ports):
-    own, source = Credentials(), np.ones(LARGE, np.uint8)
+    own = Credentials()
     methods = {
         "Echo": grpc.unary_unary_rpc_method_handler(lambda request, context: request),
+        "Stream": grpc.stream_stream_rpc_method_handler(lambda requests, context: requests),
         "Upload": grpc.stream_unary_rpc_method_handler(lambda chunks, context: assemble(chunks)[-1:].tobytes()),
-        "Download": grpc.unary_stream_rpc_method_handler(lambda request, context: chunks_of(source)),
+        "Download": grpc.unary_stream_rpc_method_handler(lambda request, context: chunks_of(np.ones(LARGE, np.uint8))),
     }
     server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("Bare", methods)])
     tls = grpc.ssl_server_credentials([(own.key, own.certificate)], own.authority, require_client_auth=True)
@@ -59,9 +61,11 @@ def alternate(ours, bare, runs, calls=1):
 def main():
     own, spawn = Credentials(), multiprocessing.get_context("spawn")
     ports = spawn.Queue()
-    spawn.Process(target=serve_bare, args=[ports], daemon=True).start()
+    for _ in range(2):
+        spawn.Process(target=serve_bare, args=[ports], daemon=True).start()
     tls = grpc.ssl_channel_credentials(own.authority, own.key, own.certificate)
-    channel = grpc.secure_channel(f"127.0.0.1:{ports.get()}", tls, [("grpc.enable_http_proxy", 0)])
+    channels = [grpc.secure_channel(f"127.0.0.1:{ports.get()}", tls, [("grpc.enable_http_proxy", 0)]) for _ in range(2)]
+    channel = channels[0]
     echo, upload = channel.unary_unary("/Bare/Echo"), channel.stream_unary("/Bare/Upload")
     download = channel.unary_stream("/Bare/Download")
 
@@ -72,10 +76,20 @@ def main():
     runs = 7
     fresh = [fx.at_clients(stacked=large[None]) for _ in range(runs + 1)]  # the same one would cross only once
 
+    outboxes = [queue.SimpleQueue() for _ in channels]
+    streams = [c.stream_stream("/Bare/Stream")(iter(box.get, None)) for c, box in zip(channels, outboxes, strict=True)]
+
+    def echo_on_both():
+        for outbox in outboxes:
+            outbox.put(b"1234")
+        return list(map(next, streams))
+
     with workers(2) as addresses:
         with fx.remote(addresses):
             ours, bare, ratio = alternate(lambda: total(two), lambda: echo(b"1234"), runs=15, calls=100)
             print(f"scalar sum on two workers {ours * 1e3:.2f} ms, bare round trip {bare * 1e3:.2f} ms: {ratio:.1f}x")
+            ours, bare, ratio = alternate(lambda: total(two), echo_on_both, runs=15, calls=100)
+            print(f"  beside a bare echo on two open streams at once, {bare * 1e3:.2f} ms: {ratio:.1f}x")
         with fx.remote(addresses[:1]):
             for name, pair in {
                 "to": (lambda: last(fresh.pop()), lambda: upload(chunks_of(large))),

@@ -11,8 +11,6 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from typing import Any
 
 from fedexec.language._errors import Error, ExecutionError
@@ -26,14 +24,58 @@ _EXIT_SECONDS = 1.5
 _working: set[int] = set()
 
 
+class Future:
+    """A value or a failure, to come. The first to be set counts.
+
+    `concurrent.futures.Future` takes a condition for every operation, which was a fifth of a small remote call.
+    """
+
+    __slots__ = ("_callbacks", "_lock", "failure", "value")
+
+    def __init__(self) -> None:
+        self.value: Any = None
+        self.failure: BaseException | None = None
+        self._callbacks: list[Callable[[Future], object]] | None = []
+        self._lock = threading.Lock()
+
+    def done(self) -> bool:
+        return self._callbacks is None
+
+    def set(self, value: Any = None, failure: BaseException | None = None) -> None:
+        with self._lock:
+            callbacks = self._callbacks
+            if callbacks is None:
+                return
+            self.value, self.failure, self._callbacks = value, failure, None
+        while callbacks:
+            callbacks.pop(0)(self)
+
+    def when_done(self, callback: Callable[["Future"], object]) -> None:
+        with self._lock:
+            if self._callbacks is not None:
+                self._callbacks.append(callback)
+                return
+        callback(self)
+
+    def wait(self) -> None:
+        if not self.done():
+            gate = threading.Lock()
+            gate.acquire()
+            self.when_done(lambda _: gate.release())
+            gate.acquire()
+
+
 def result_of(eventual: Eventual) -> Any:
     if not isinstance(eventual, Future):
         return eventual
-    failure = eventual.exception()
+    eventual.wait()
+    failure = eventual.failure
     if isinstance(failure, Error):
         # Raising the stored one would tie the waiter's frames, and the ids in them, to the table.
         raise copy.copy(failure) from failure.__cause__
-    return eventual.result()
+    if failure:
+        raise failure
+    return eventual.value
 
 
 def after(inputs: Sequence[Eventual], function: Callable[..., Eventual]) -> Eventual:
@@ -41,13 +83,13 @@ def after(inputs: Sequence[Eventual], function: Callable[..., Eventual]) -> Even
     futures = [item for item in inputs if type(item) is Future]
     if not futures:
         return attempt(function, *inputs)
-    outcome: Future[Any] = Future()
-    # Futures keep their callbacks for good, so the callback lets go of the inputs itself.
+    outcome = Future()
+    # The inputs are let go before anyone hears of the result.
     waiting = [lambda: function(*map(result_of, inputs))]
     remaining = iter(range(len(futures) - 1, -1, -1))
 
-    def arrive(future: Future[Any]) -> None:
-        failed = future.exception() is not None
+    def arrive(future: Future) -> None:
+        failed = future.failure is not None
         if next(remaining) == 0 or failed:
             try:
                 resume = waiting.pop()
@@ -58,7 +100,7 @@ def after(inputs: Sequence[Eventual], function: Callable[..., Eventual]) -> Even
             _settle(outcome, result)
 
     for future in futures:
-        future.add_done_callback(arrive)
+        future.when_done(arrive)
     return outcome
 
 
@@ -76,26 +118,17 @@ def without_ids(error: BaseException) -> BaseException:
     return error.with_traceback(None) if isinstance(error, ExecutionError) else error
 
 
-def _failed(error: BaseException) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_exception(error)
+def _failed(error: BaseException) -> Future:
+    future = Future()
+    future.set(failure=error)
     return future
 
 
-def _settle(future: Future[Any], eventual: Eventual) -> None:
+def _settle(future: Future, eventual: Eventual) -> None:
     if isinstance(eventual, Future):
-        eventual.add_done_callback(lambda done: _copy(done, future))
+        eventual.when_done(lambda done: future.set(done.value, done.failure))
     else:
-        with suppress(InvalidStateError):  # its pool has closed
-            future.set_result(eventual)
-
-
-def _copy(source: Future[Any], target: Future[Any]) -> None:
-    with suppress(InvalidStateError):
-        if failure := source.exception():
-            target.set_exception(failure)
-        else:
-            target.set_result(source.result())
+        future.set(eventual)
 
 
 class Pool:
@@ -108,7 +141,7 @@ class Pool:
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
         self._tasks: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
-        self._unfinished: set[Future[Any]] = set()
+        self._unfinished: set[Future] = set()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
         self._stop = weakref.finalize(self, self._tasks.put, None)
@@ -117,8 +150,8 @@ class Pool:
     def is_open(self) -> bool:
         return self._stop.alive
 
-    def submit(self, function: Callable[[], Eventual]) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, function: Callable[[], Eventual]) -> Future:
+        future = Future()
         with self._lock:
             if not self._stop.alive:
                 raise _closed()
@@ -142,7 +175,7 @@ class Pool:
                 thread.join(max(deadline - time.monotonic(), 0))
 
 
-def _work(tasks: queue.SimpleQueue[list[Any] | None], unfinished: set[Future[Any]]) -> None:
+def _work(tasks: queue.SimpleQueue[list[Any] | None], unfinished: set[Future]) -> None:
     while task := tasks.get():
         future = task.pop()
         _working.add(threading.get_ident())

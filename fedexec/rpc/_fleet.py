@@ -4,11 +4,10 @@ import atexit
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 from fedexec.executors._call_state import CallState, RepeatWithout
-from fedexec.executors._futures import Eventual, after
+from fedexec.executors._futures import Eventual, Future, after
 from fedexec.executors._stacks import Layout
 from fedexec.language._cohort import Cohort
 from fedexec.rpc._errors import Late, Unavailable
@@ -52,9 +51,9 @@ class Fleet:
                 return otherwise()
             raise copy.copy(outcome)
 
-        arrived: Future[Outcome] = Future()
+        arrived = Future()
         answer = after([arrived], settled)
-        session.start(write, call, arrived.set_result)
+        session.start(write, call, arrived.set)
         return answer
 
     def ask(self, slot: Slot, write: Write, call: CallState) -> Answer:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
@@ -16,7 +15,7 @@ from fedexec.data import FederatedDataset
 from fedexec.data._pinned_dataset import PinnedDataset
 from fedexec.executors import BroadcastValue, ClientValues, Cohort, Intrinsic, OwnedId
 from fedexec.executors._call_state import CallState
-from fedexec.executors._futures import Eventual, after, result_of
+from fedexec.executors._futures import Eventual, Future, after, result_of
 from fedexec.executors._placing import PlacingExecutor
 from fedexec.executors._stacks import Layout
 from fedexec.language._arrays import HostArray
@@ -56,7 +55,7 @@ class PlanRunner:
     stack_for: Callable[[Layout], PlacingExecutor]
     call: CallState
     tensors: list[HostArray]
-    values: dict[int, Future[Any]]
+    values: dict[int, Future]
     """The plan's own steps, and the earlier ids that it reads."""
     facts: dict[str, Any] = field(default_factory=lambda: {"datasets": set(), "functions": [], "clients": 0})
     """For the audit log."""

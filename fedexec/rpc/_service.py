@@ -3,7 +3,6 @@
 import gc
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 import psutil
 
 from fedexec.executors._call_state import CallState
-from fedexec.executors._futures import Eventual, Pool, attempt, result_of, without_ids
+from fedexec.executors._futures import Eventual, Future, Pool, attempt, result_of, without_ids
 from fedexec.executors._placing import PlacingExecutor
 from fedexec.executors._protocol import close_all, stats_of
 from fedexec.executors._stacks import Layout, local_stack
@@ -35,7 +34,7 @@ class Service:
         self.is_stopping = False
         """Whether to take plans only for the calls that are under way."""
         self._site, self._stream, self._connections = site, stream, connections
-        self._kinds, self._values, self._last_id = dict[int, str](), dict[int, Future[Any]](), 0
+        self._kinds, self._values, self._last_id = dict[int, str](), dict[int, Future](), 0
         self._calls, self._stacks = dict[int, CallState](), dict[Layout, PlacingExecutor]()
         self._pool, self._lock = Pool("fedexec plan", _CONCURRENT_PLANS), threading.Lock()
 
@@ -100,14 +99,14 @@ class Service:
         reply = pb.Reply()
         for step in plan.steps:
             try:
-                runner.values[step.id].set_result(runner.make(step))
+                runner.values[step.id].set(runner.make(step))
                 reply.ids.append(step.id)
             except Exception as error:
-                runner.values[step.id].set_exception(without_ids(error))
+                runner.values[step.id].set(failure=without_ids(error))
         call, facts = runner.call, runner.facts
 
         def finish(outcome: Eventual) -> None:
-            failure = outcome.exception() if isinstance(outcome, Future) else None
+            failure = outcome.failure if isinstance(outcome, Future) else None
             if failure:
                 reply.failure.CopyFrom(as_failure(failure))
             reply.warnings.extend(dict.fromkeys(call.attendance.warnings))
@@ -116,7 +115,7 @@ class Service:
         outcome = attempt(self._goal, plan, runner, reply)
         runner.values.clear()
         if isinstance(outcome, Future):
-            outcome.add_done_callback(finish)
+            outcome.when_done(finish)
         else:
             finish(outcome)
 

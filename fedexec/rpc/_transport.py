@@ -135,4 +135,6 @@ class _Threads(ThreadPoolExecutor):
         self.pool = Pool("fedexec listener", MOST_CONNECTIONS)
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return self.pool.submit(partial(fn, *args, **kwargs))
+        ended: Future[Any] = Future()
+        self.pool.submit(partial(fn, *args, **kwargs)).when_done(lambda _: ended.set_result(None))
+        return ended
