@@ -19,11 +19,19 @@ def script(path, *arguments):
 
 
 @needs_data
-@pytest.mark.parametrize(("model", "rounds", "least"), [("mlp", "30", 80), ("cnn", "50", 85)])
+@pytest.mark.parametrize(
+    ("model", "rounds", "least"), [("mlp", "30", 80), pytest.param("cnn", "50", 85, marks=pytest.mark.slow)]
+)
 def test_fashion_mnist_trains(model, rounds, least):
     done = script("simulations/fashion_mnist.py", "--model", model, "--rounds", rounds)
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"test accuracy: ([\d.]+)%", done.stdout)[1]) > least
+
+
+def test_cross_silo_training():
+    done = script("simulations/cross_silo.py", "--sites", "2", "--rounds", "30")
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"held-out accuracy: ([\d.]+)%", done.stdout)[1]) > 75
 
 
 def test_missing_data_says_how_to_get_it(tmp_path):
@@ -33,6 +41,7 @@ def test_missing_data_says_how_to_get_it(tmp_path):
 
 
 @needs_data
+@pytest.mark.slow
 @pytest.mark.parametrize(("job", "moved"), [("linear", 1.7665), ("mlp", 2.657), ("cnn", 1.380)])
 def test_the_benchmark_jobs_end_at_the_peers_weights(job, moved):
     done = script("benchmarks/run_fedexec.py", job)

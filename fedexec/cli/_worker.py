@@ -1,5 +1,6 @@
 """`fedexec worker`: serves a coordinator until it is told to stop."""
 
+import gc
 import logging
 import os
 import signal
@@ -73,6 +74,8 @@ def worker(
         (max_memory and int(max_memory * 2**30)) or None,
         rpc.dial_workers(list(map(rpc.Address.parse, child)), party) if child else None,
     )
+
+    gc.freeze()  # so that collections do not keep walking over JAX and the datasets
 
     def stop() -> None:
         process.stop()

@@ -5,7 +5,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,8 +53,12 @@ class LocalFunction:
                     self._cache[key] = make()
         return self._cache[key]
 
+    def running(self) -> AbstractContextManager[None]:
+        is_set_up = self.interpret == interpreting() and self.settings == Settings.current()
+        return nullcontext() if is_set_up else self._set_up()
+
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def _set_up(self) -> Iterator[None]:
         with self.settings.applied(), jax.disable_jit(self.interpret):
             yield
 
