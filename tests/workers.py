@@ -1,13 +1,12 @@
 """Real worker processes."""
 
 import os
-import queue
+import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -33,19 +32,16 @@ class WorkerProcess:
         self.start()
 
     def start(self):
-        self._address, self._lines = None, queue.Queue()
+        self._address = None
         command, root = self._command + self._where, Path(__file__).parents[1]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True, cwd=root)
-        self._reader = threading.Thread(
-            target=lambda: [*map(self._lines.put, self.process.stdout), self._lines.put("")]
-        )
-        self._reader.start()
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, bufsize=0, cwd=root)
         return self
 
     def next_line(self):
-        line = self._lines.get(timeout=90)
+        assert select.select([self.process.stdout], [], [], 90)[0], self.log
+        line = self.process.stdout.readline()
         assert line, self.log
-        return line.strip()
+        return line.decode().strip()
 
     @property
     def address(self):
@@ -70,7 +66,6 @@ class WorkerProcess:
     def kill(self):
         self.process.kill()
         self.process.wait()
-        self._reader.join()
         self.process.stdout.close()
 
     def __enter__(self):
