@@ -6,6 +6,7 @@ A value that is ready stands for itself, since most are, and a `Future` costs mo
 import atexit
 import copy
 import queue
+import sys
 import threading
 import time
 import traceback
@@ -104,11 +105,25 @@ def after(inputs: Sequence[Eventual], function: Callable[..., Eventual]) -> Even
     return outcome
 
 
-def attempt(function: Callable[..., Eventual], *arguments: Any, catching: type[BaseException] = Exception) -> Eventual:
+def attempt(function: Callable[..., Eventual], *arguments: Any) -> Eventual:
     """The result of the call, or its failure as a future."""
+    being_handled = sys.exception()
     try:
         return function(*arguments)
-    except catching as error:
+    except Exception as error:
+        # These frames lead up to our callers', which hold ids. Keep the trail as text.
+        link: BaseException | None = error
+        while link is not None and link is not being_handled:
+            if not isinstance(link, Error):
+                link.add_note("".join(["Raised at:\n", *traceback.format_tb(link.__traceback__)]).rstrip())
+            link = link.with_traceback(None).__cause__ or link.__context__
+        return _failed(error)
+
+
+def _attempt_on_own_thread(function: Callable[[], Eventual]) -> Eventual:
+    try:
+        return function()
+    except BaseException as error:
         return _failed(without_ids(error))
 
 
@@ -180,7 +195,7 @@ def _work(tasks: queue.SimpleQueue[list[Any] | None], unfinished: set[Future]) -
         future = task.pop()
         _working.add(threading.get_ident())
         # The function, and the ids that it holds, go before anyone hears of the result.
-        result = None if future.done() else attempt(task.pop(), catching=BaseException)
+        result = None if future.done() else _attempt_on_own_thread(task.pop())
         unfinished.discard(future)
         _settle(future, result)
         del task, future, result

@@ -97,9 +97,9 @@ def test_a_fed_avg_round_is_one_aggregate():
     plans = []
 
     class Recording(fx.Runtime):
-        def execute(self, graph, *rest):
-            plans.append(calls(graph))
-            return super().execute(graph, *rest)
+        def execute(self, prepare):
+            plans.append(calls(prepare(())[0]))
+            return super().execute(prepare)
 
     algorithm = fx.learning.fed_avg(lambda w, rows, key: (rows - w) ** 2, optax.sgd(0.1), batch_size=2)
     with Recording(fx.executors.FederatingExecutor()):
