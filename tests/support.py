@@ -4,6 +4,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 
 import fedexec as fx
 
@@ -22,6 +23,10 @@ def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.002)
+
+
+def seeds(quick, in_all):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= quick)) for seed in range(in_all)]
 
 
 def run(function, *args):

@@ -12,6 +12,7 @@ from types import FrameType
 import click
 
 import fedexec as fx
+from fedexec.executors._stacks import usable_cores
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
@@ -63,6 +64,8 @@ def worker(
     if len(paths) < len(data):
         raise click.BadParameter("two datasets have the same name.", param_hint="--data")
     _log_to_stderr()
+    if usable_cores() == 1:  # XLA's convolutions give the same bits with any number of threads but one
+        os.environ.setdefault("PJRT_NPROC", "2")
 
     party = rpc.Credentials(credentials)
     process = rpc.Worker(rpc.Address.parse(listen or connect), party, name, is_relay=bool(child))

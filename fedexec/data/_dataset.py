@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fedexec.data._seeds import generator
-from fedexec.language._arrays import HostArray, Tree, enter, narrow
+from fedexec.language._arrays import HostArray, Tree, enter
 from fedexec.language._clients import ClientValues, at_clients
 from fedexec.language._cohort import ClientId, Cohort
 from fedexec.language._columns import Ragged, Rows, Stacked
@@ -152,10 +152,10 @@ class FederatedDataset:
 
     def _per_row(self, function: RowFunction) -> Tree:
         """A pytree of `Stacked` results."""
-        buffer, apply, chunks = self._column.rows, jax.jit(jax.vmap(function)), []
+        buffer, apply, chunks = self._column.rows.entered(), jax.jit(jax.vmap(function)), []
         for start in range(0, max(buffer.count, 1), _ROWS_MAPPED_AT_ONCE):
             fields = buffer.take(slice(start, min(start + _ROWS_MAPPED_AT_ONCE, buffer.count)))
-            rows = buffer.structure.unflatten([narrow(field.member(...)) for field in fields])
+            rows = buffer.structure.unflatten([field.member(...) for field in fields])
             try:
                 chunks.append(jax.tree.map(Stacked.of, apply(rows)))
             except jax.errors.JaxRuntimeError as error:  # a failed fx.check arrives inside one

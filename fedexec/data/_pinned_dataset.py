@@ -10,7 +10,7 @@ from fedexec.data._dataset import FederatedDataset, RowFunction
 from fedexec.language._arrays import HostArray
 from fedexec.language._cohort import ClientId, Cohort
 from fedexec.language._columns import bound_for, capacity_for
-from fedexec.language._errors import bad_data
+from fedexec.language._errors import Source, bad_data, user_source
 from fedexec.language._pinned import Piece, Pinned
 from fedexec.language._settings import Settings
 from fedexec.language._types import MemberType, SequenceType, canonical
@@ -25,9 +25,9 @@ class Holding(Piece, Protocol):
     homes: HostArray
     row_type: MemberType
 
-    def mapped(self, function: RowFunction) -> "Holding": ...
+    def mapped(self, function: RowFunction, source: Source) -> "Holding": ...
 
-    def filtered(self, predicate: RowFunction) -> "Holding": ...
+    def filtered(self, predicate: RowFunction, source: Source) -> "Holding": ...
 
     def keeping(self, rows: HostArray, clients: HostArray) -> "Holding": ...
 
@@ -52,10 +52,12 @@ class PinnedDataset(FederatedDataset):
         return f"{super().__repr__()[:-1]}, on workers>"
 
     def _mapped(self, function: RowFunction) -> Self:
-        return self._derived(lambda index: self._holdings[index].mapped(function))
+        source = user_source()
+        return self._derived(lambda index: self._holdings[index].mapped(function, source))
 
     def _filtered(self, predicate: RowFunction) -> Self:
-        return self._derived(lambda index: self._holdings[index].filtered(predicate))
+        source = user_source()
+        return self._derived(lambda index: self._holdings[index].filtered(predicate, source))
 
     def _keeping(self, rows: HostArray, clients: HostArray | None = None) -> Self:
         clients = np.ones(len(self), bool) if clients is None else clients

@@ -10,7 +10,7 @@ from fedexec.executors._unplaced import embed, pick
 from fedexec.executors._values import BroadcastValue, Intrinsic, ServerValue
 from fedexec.language._errors import ExecutionError
 
-_CONCURRENT_CALLS = 4
+_CONCURRENT_CALLS = 64  # a cancelled call keeps its thread until its running client ends
 
 
 class EagerExecutor(TableExecutor):

@@ -20,6 +20,10 @@ def default_children() -> int:
     """One for each usable core, or for each accelerator."""
     if jax.default_backend() != "cpu":
         return jax.local_device_count()
+    return usable_cores()
+
+
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -121,7 +121,7 @@ class Cohort:
             groups = [np.flatnonzero(np.isin(self.homes, group)) for group in sites]
             if sum(map(len, groups)) != self.count:
                 raise DataError(
-                    "These client values stay on the workers of another runtime.\n"
+                    "These client values stay on the workers of another runtime, or of one that is closed.\n"
                     "Call the computation on the runtime that they came from, inside its `with`."
                 )
             self._shares[sites] = [(group, self.take(group)) for group in groups]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedexec.language._arrays import HostArray, Tree, aligned_zeros, bucket, is_key, narrow, read_only
-from fedexec.language._errors import bad_data
+from fedexec.language._errors import DataError, bad_data
 from fedexec.language._sequence import Stored
 from fedexec.language._types import AtomType, MemberType, SequenceType, Structure, TensorType
 
@@ -153,8 +153,16 @@ class Rows:
 
     @cached_property
     def _narrowed(self) -> "Rows":
-        packed = Rows.pack(self.structure, [[column.entered() for column in self.take(slice(self.count))]])
-        return dataclasses.replace(packed, is_population=self.is_population)
+        named, fields = jax.tree.leaves_with_path(self.structure.unflatten(self.take(slice(self.count)))), []
+        for path, column in named:
+            try:
+                fields.append(column.entered())
+            except DataError as error:
+                raise DataError(
+                    f"The {column.data.dtype} values of rows{jax.tree_util.keystr(path)} do not fit 32 bits, and JAX's "
+                    'x64 mode is off.\nLeave that column out, or call jax.config.update("jax_enable_x64", True).'
+                ) from error
+        return dataclasses.replace(Rows.pack(self.structure, [fields]), is_population=self.is_population)
 
 
 @dataclass(frozen=True, eq=False)

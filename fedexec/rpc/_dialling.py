@@ -35,13 +35,13 @@ class Dialler:
             try:
                 self._credentials.require(self._acting_as, self.address)
                 stream = dial(self.address, self._credentials, SERVERS if self._acting_as == COMMANDERS else COMMANDERS)
+                # The same party must come back, and not whoever takes over its address.
+                self.address = replace(self.address, name=None if stream.peer.role is Role.LOCAL else stream.peer.name)
                 try:
                     use(stream)
                 finally:
                     stream.close()
-                # The same party must come back, and not whoever takes over its address.
-                self.address = replace(self.address, name=stream.peer.name)
-                pause = _FIRST_PAUSE if time.monotonic() > started + _LONGEST_PAUSE else pause
+                    pause = _FIRST_PAUSE if time.monotonic() > started + _LONGEST_PAUSE else pause
             except Error as error:
                 failed(error)
             self._trying_since = None
@@ -98,10 +98,9 @@ def dial_workers(
 
 def _first_failures(slots: list[Slot], deadline: float, tolerated: int) -> list[Error]:
     """Empty if the runtime can start. A refusal is a mistake in the set-up, so no quorum covers it."""
-    untried = [slot.failure for slot in slots if "has not connected" in str(slot.failure)]
     while True:
         down = [slot for slot in slots if not slot.is_up]
-        failures = [slot.failure for slot in down if slot.failure not in untried]
+        failures = [slot.failure for slot in down if slot.has_failed]
         if refusals := [failure for failure in failures if not isinstance(failure, Unavailable)]:
             return refusals
         final = [failure for failure in failures if not isinstance(failure, Unreachable) or time.monotonic() > deadline]

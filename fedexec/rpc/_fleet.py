@@ -115,6 +115,7 @@ class Fleet:
         attendance = call.attendance
         with call.lock:
             others = [other for other in self.slots if other is not slot and other.is_up]
+            others = [other for other in others if other.holds_data or cohort is None]
             left = sum(attendance.absent_sites.isdisjoint(other.sites) for other in others)
             if left < self.quorum:
                 raise Unavailable(f"{error}. That leaves {left} worker(s), below the quorum of {self.quorum}.")
@@ -122,7 +123,8 @@ class Fleet:
                 raise Unavailable(str(error))
             attendance.absent_sites.update(slot.sites)
             attendance.missing[slot.name] = cohort.ids if cohort else None
-            attendance.warnings.append(f"{error}. The call went on without its clients.")
+            outcome = "The call went on without its clients" if cohort else "Open the dataset again once it is back"
+            attendance.warnings.append(f"{error}. {outcome}.")
 
     def _deadline(self, call: CallState) -> float | None:
         return None if self._timeout is None else call.attendance.deadline(self._timeout)

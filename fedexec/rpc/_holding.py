@@ -1,6 +1,7 @@
 """One worker's part of a dataset, as a coordinator sees it. It keeps its recipe, to rebuild it after a restart."""
 
 import json
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from fedexec.data._dataset import RowFunction
 from fedexec.language._arrays import HostArray
 from fedexec.language._cohort import ClientId, client_ids
 from fedexec.language._columns import Local, bound_for
-from fedexec.language._errors import DataError, WorkerError
+from fedexec.language._errors import DataError, Source, WorkerError
 from fedexec.language._types import MemberType, SequenceType, TensorType
 from fedexec.rpc import _wire_pb2 as pb
 from fedexec.rpc._functions import portable
@@ -41,11 +42,11 @@ class RemoteHolding:
         place.slot.holds_data = True
         return holding._described(answer, None)
 
-    def mapped(self, function: RowFunction) -> "RemoteHolding":
-        return self._by_function("map", function)
+    def mapped(self, function: RowFunction, source: Source) -> "RemoteHolding":
+        return self._by_function("map", function, source)
 
-    def filtered(self, predicate: RowFunction) -> "RemoteHolding":
-        return self._by_function("filter", predicate)
+    def filtered(self, predicate: RowFunction, source: Source) -> "RemoteHolding":
+        return self._by_function("filter", predicate, source)
 
     def keeping(self, rows: HostArray, clients: HostArray) -> "RemoteHolding":
         masks = {"rows": np.packbits(rows), "clients": np.packbits(clients)}
@@ -65,16 +66,21 @@ class RemoteHolding:
     def _atom(self) -> HeldAtom:
         return HeldAtom(self, 0, SequenceType(self.row_type, bound_for(self.lengths), 1))
 
-    def _by_function(self, operation: str, function: RowFunction) -> "RemoteHolding":
+    def _by_function(self, operation: str, function: RowFunction, source: Source) -> "RemoteHolding":
         row = MemberType(jax.tree_util.treedef_tuple([self.row_type.structure]), self.row_type.atoms)
-        sent, result = portable(LocalFunction(function, f"FederatedDataset.{operation}"), row)
+        sent, result = portable(LocalFunction(function, f"FederatedDataset.{operation} at {source}"), row)
         row_type = result if operation == "map" else self.row_type
         return self._derived(row_type, lambda writer: {operation: writer.function(sent)})
 
     def _derived(self, row_type: MemberType, operation: Callable[[PlanWriter], dict[str, Any]]) -> "RemoteHolding":
-        derived = RemoteHolding(
-            self.place, lambda writer: pb.Step(derive=pb.Derive(dataset=self.write(writer), **operation(writer)))
-        )
+        # Only the source's recipe is kept, so that its rows are freed once the user lets go of it.
+        place, recipe, source = self.place, self._recipe, weakref.ref(self)
+
+        def derive(writer: PlanWriter) -> pb.Step:
+            dataset = (source() or RemoteHolding(place, recipe)).write(writer)
+            return pb.Step(derive=pb.Derive(dataset=dataset, **operation(writer)))
+
+        derived = RemoteHolding(place, derive)
         return derived._described(self.place.ask_alone(derived._describe), row_type)
 
     def _describe(self, writer: PlanWriter) -> None:

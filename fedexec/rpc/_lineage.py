@@ -17,7 +17,6 @@ from fedexec.language._pinned import Pinned
 from fedexec.language._sequence import Stored
 from fedexec.language._types import AtomType, SequenceType, TensorType, atom_type
 from fedexec.rpc import _wire_pb2 as pb
-from fedexec.rpc._errors import Unavailable
 from fedexec.rpc._fleet import Fleet
 from fedexec.rpc._functions import Portable
 from fedexec.rpc._plan_writer import PlanWriter, layout_message
@@ -141,7 +140,7 @@ class Mapped:
         def make() -> pb.Step:
             inputs = self._inputs
             if inputs is None:
-                raise Unavailable(
+                raise WorkerError(
                     f"{self.place.slot.label} held these client values, and they were lost with its connection. "
                     "Compute them again"
                 )

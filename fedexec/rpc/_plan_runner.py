@@ -57,7 +57,9 @@ class PlanRunner:
     tensors: list[HostArray]
     values: dict[int, Future]
     """The plan's own steps, and the earlier ids that it reads."""
-    facts: dict[str, Any] = field(default_factory=lambda: {"datasets": set(), "functions": [], "clients": 0})
+    facts: dict[str, Any] = field(
+        default_factory=lambda: {"datasets": set(), "derived": [], "functions": [], "clients": 0}
+    )
     """For the audit log."""
 
     def never_blocks(self, plan: pb.Plan) -> bool:
@@ -116,6 +118,7 @@ class PlanRunner:
         clients: _Clients = self._value(value_id)
         assert clients.dataset is not None
         self.facts["datasets"] |= clients.sources[0]
+        self.facts["clients"] = len(clients.dataset)
         return self._description(clients.dataset)
 
     def _rows(self, message: pb.Rows) -> Rows:
@@ -149,7 +152,10 @@ class PlanRunner:
         if dataset is None and not message.fingerprint:
             raise NoSuchDataset(f"It holds no dataset {name[:100]!r}")
         if dataset is None or message.fingerprint not in (b"", self._description(dataset)[0].fingerprint):
-            raise DataError(f"Its dataset {name[:100]!r} has changed since it was opened. Call runtime.dataset again.")
+            raise DataError(
+                f"Its dataset {name[:100]!r} has changed since it was opened. Call runtime.dataset again.\n"
+                "A worker whose file is one client needs --name, to keep that client's id when it restarts."
+            )
         return _Clients([Sources([name])], dataset.all(), dataset)
 
     def _derive(self, message: pb.Derive) -> _Clients:
@@ -157,6 +163,7 @@ class PlanRunner:
         dataset = source.dataset
         assert dataset is not None
         self.facts["datasets"] |= source.sources[0]
+        self.facts["derived"].append("split" if message.HasField("keep") else message.WhichOneof("operation"))
         if message.HasField("keep"):
             rows = self._mask(message.keep.rows, int(dataset.row_counts.sum()))
             clients = self._mask(message.keep.clients, len(dataset))

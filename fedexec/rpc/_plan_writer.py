@@ -6,7 +6,7 @@ A value stays on the worker for as long as the object that it was made from live
 import itertools
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Ledger:
             released.append(value_id)
         return released
 
-    def evict(self, in_use: set[Hashable]) -> None:
+    def evict(self, in_use: Container[Hashable]) -> None:
         excess = sum(kept.cached_bytes for kept in self.kept.values()) - self._cache_bytes
         for key, kept in self.kept.items():
             if excess <= 0:
@@ -64,7 +64,8 @@ class PlanWriter:
         self.plan = self.frame.plan
         self.arrays: list[HostArray] = []
         self.made: dict[Hashable, _Kept] = {}
-        self._used: set[Hashable] = set()
+        self._used: dict[Hashable, object] = {}
+        """With their owners, which must not die before the plan is sent."""
         self._ledger, self._platforms = ledger, platforms
 
     def commit(self) -> None:
@@ -76,7 +77,7 @@ class PlanWriter:
     def step(self, owner: object, make: Callable[[], pb.Step], part: Hashable = None, cached_bytes: int = 0) -> int:
         """The id of `part` of `owner`. Unless the worker holds that, `make()` gives the step for it."""
         key, dead = (id(owner), part), self._ledger.dead
-        self._used.add(key)
+        self._used[key] = owner
         if key in self.made:
             return self.made[key].id
         if (kept := self._ledger.kept.get(key)) and kept.owner() is owner:

@@ -28,7 +28,7 @@ class Slot:
         """The latest."""
         self.layout: Layout | None = None
         self.sites: tuple[int, ...] = ()
-        self.holds_data = False
+        self.holds_data = self.has_failed = False
         self.failure: Error = Unavailable(f"{label} has not connected")
         self.hurry: Callable[[], float] = lambda: self._failed_at
         """Asks for a new connection soon, and tells since when one has been tried for."""
@@ -70,6 +70,7 @@ class Slot:
     def fail(self, failure: Error) -> None:
         with self.changed:
             self._session, self.failure, self._failed_at = None, failure, time.monotonic()
+            self.has_failed = True
             self.changed.notify_all()
 
     def session(self, patience: float) -> Session:

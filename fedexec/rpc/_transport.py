@@ -82,7 +82,10 @@ def _identify(address: Address, credentials: Credentials) -> tuple[Identity, Add
         raise Unavailable("it does not answer the TLS handshake: it is frozen, or speaks no TLS") from None
     except OSError as error:
         reason = getattr(error, "reason", None) or error.strerror
-        raise Unavailable(f"it speaks no TLS, or broke off the handshake ({reason})") from None
+        if type(error) is ssl.SSLError:
+            raise Refused(f"it speaks no TLS, or none that we do ({reason})") from None
+        # A tunnel or a proxy does this while what is behind it is down.
+        raise Unavailable(f"it broke off the handshake: it is not up yet, or speaks no TLS ({reason})") from None
     return Identity.of(x509.load_der_x509_certificate(certificate or b"")), resolved
 
 

@@ -16,7 +16,7 @@ from fedexec.rpc._plan_writer import layout_message
 from fedexec.rpc._service import Service
 from fedexec.rpc._site import Site
 from fedexec.rpc._stream import Stream
-from fedexec.rpc._transport import Listener, Unreachable
+from fedexec.rpc._transport import Listener
 
 log = logging.getLogger("fedexec")
 
@@ -61,22 +61,16 @@ class Worker:
             has_joined, last_failure = True, ""
             on_joined()
 
-        def use(stream: Stream) -> None:
-            try:
-                self._serve(site, stream, lambda: joined(stream))
-            except Unavailable as error:
-                failed(Unreachable(str(error)))
-
         def failed(error: Error) -> None:
             nonlocal last_failure
-            if not has_joined and not isinstance(error, Unreachable):
+            if not has_joined and not isinstance(error, Unavailable):
                 raise WorkerError(f"Cannot connect to the coordinator at {self._address}: {error}.")
             if str(error) != last_failure and not self._is_stopping:
                 log.warning("coordinator at %s: %s. Trying again.", self._address, last_failure := str(error))
 
         self._dialler = Dialler(self._address, self._credentials, SERVERS)
         if not self._is_stopping:
-            self._dialler.run(use, failed)
+            self._dialler.run(lambda stream: self._serve(site, stream, lambda: joined(stream)), failed)
 
     def stop(self) -> None:
         """Lets the calls that are under way finish, and takes no others."""

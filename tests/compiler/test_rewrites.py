@@ -11,7 +11,7 @@ import fedexec as fx
 from fedexec.compiler import _kernels
 from fedexec.compiler._cpu_rewrites import CPU_RULES
 from fedexec.compiler._interpreter import Interpreter
-from tests.support import assert_close, run
+from tests.support import assert_close, run, seeds
 
 
 def equations(jaxpr):
@@ -51,7 +51,7 @@ def with_gradients(function):
     return both
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(10, 40))
 def test_convolutions_and_their_gradients(seed):
     random = np.random.default_rng(seed)
     rank = int(random.integers(1, 4))
@@ -76,7 +76,7 @@ def test_convolutions_and_their_gradients(seed):
     assert slow_operations(found) == []
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(15, 60))
 def test_pooling_gradients_with_ties(seed):
     random = np.random.default_rng(seed)
     rank = int(random.integers(1, 5))
@@ -96,7 +96,7 @@ def test_pooling_gradients_with_ties(seed):
     assert overlaps or slow_operations(found) == []
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(3, 12))
 def test_narrow_weight_gradients(seed):
     random = np.random.default_rng(seed)
     rows, narrow = int(random.integers(1, 20)), int(random.integers(2, 33))
@@ -157,7 +157,7 @@ def test_rewrites_reach_nested_calls(nesting):
 def test_the_stack_compiles_rewritten_functions(monkeypatch):
     modules, original = [], _kernels.Device._executable
     monkeypatch.setattr(
-        _kernels.Device, "_executable", lambda s, m, t: modules.append(m.as_text()) or original(s, m, t)
+        _kernels.Device, "_executable", lambda s, m, text, t: modules.append(text) or original(s, m, text, t)
     )
     x = np.ones((1, 2, 4, 4), np.float32)
     assert_close(run(lambda v: fx.federated_sum(fx.federated_map(slow, v)), fx.at_clients([x])), slow(x))

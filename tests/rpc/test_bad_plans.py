@@ -198,3 +198,13 @@ def test_fuzzed_sessions_are_answered_in_full_and_release_no_rows(recorded, conn
             outcomes.add(answer.reply.HasField("failure"))
         stream.close()
     assert outcomes == {False, True}
+
+
+def test_nothing_that_the_coordinator_has_let_go_adds_up_to_the_limit(worker):
+    wide = fx.at_clients([fx.sequence(np.ones(1_000_000, "f4"))] * 3)
+    with fx.remote(addresses(worker)) as runtime:
+        data = runtime.dataset("visits").map(lambda row: jnp.zeros(300_000))  # a sixth of the limit
+        for _ in range(10):
+            data = data.map(lambda row: row + 1)
+            assert total(run(lambda rows: fx.federated_map(lambda s: s.length, rows), wide[::-2])) == 2_000_000
+        assert total(run(fx.sequence_sum, data.all()))[0] == 70

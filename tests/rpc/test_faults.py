@@ -2,15 +2,19 @@
 
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 import psutil
 import pytest
+from jax import lax
 
 import fedexec as fx
 from fedexec.rpc import Address, Credentials, dial_workers
@@ -116,6 +120,7 @@ def test_losing_a_worker_that_holds_data(start, tmp_path):
             two_stages(data.all())
 
 
+@pytest.mark.slow
 def test_timeouts_and_late_results(start, tmp_path):
     north, south = start(*holding(tmp_path, "north", NORTH)), start(*holding(tmp_path, "south", SOUTH))
     both = addresses(north, south)
@@ -155,6 +160,7 @@ def test_sigterm_lets_the_running_call_finish(start, tmp_path):
         assert worker.process.wait(10) == 0
 
 
+@pytest.mark.slow
 def test_a_worker_frees_all_that_a_dead_coordinator_held(start):
     worker = start()
     script = f"""
@@ -175,6 +181,7 @@ with fx.remote([{worker.address!r}]):
     fleet.close()
 
 
+@pytest.mark.slow
 def test_dialling_workers_wait_for_a_coordinator_and_come_back(start):
     address = free_address()
     workers = [start("--name", "b", connect=address), start("--name", "a", connect=address)]
@@ -268,3 +275,42 @@ def test_two_hundred_rounds_of_chaos_end_as_calm_ones_do(start):
         same_bits(train(strike), calm)
     assert all(any(sign in str(warning.message) for warning in caught) for sign in ("frozen", "connection was lost"))
     assert len(psutil.Process().children()) == len(processes)
+
+
+@pytest.mark.slow
+def test_a_stand_in_with_one_core_convolves_to_the_same_bits(start):
+    one_core, victim = start(prefix=["taskset", "-c", str(psutil.Process().cpu_affinity()[0])]), start()
+    random = np.random.default_rng(0)
+    kernel, layout = random.normal(size=(3, 3, 64, 32)).astype("f4"), ("NHWC", "HWIO", "NHWC")
+    images = fx.at_clients(stacked=random.normal(size=(2, 10, 11, 11, 64)).astype("f4"))
+    convolve = partial(lax.conv_general_dilated, rhs=kernel, window_strides=(1, 1), padding=[(2, 2)] * 2)
+    computation = fx.federated_computation(lambda x: fx.federated_map(partial(convolve, dimension_numbers=layout), x))
+    with fx.remote(addresses(one_core, victim)):
+        calm = computation(images)
+        victim.kill()
+        with pytest.warns(fx.WorkerWarning):
+            same_bits(computation(images), calm)
+
+
+@pytest.mark.slow
+def test_a_quorum_counts_holders_and_does_not_cover_a_lost_result(start, pair, tmp_path):
+    north, south = start(*holding(tmp_path, "north", NORTH)), start(*holding(tmp_path, "south", SOUTH))
+    with fx.remote(addresses(north, south, pair[0]), quorum=2) as runtime:
+        data = runtime.dataset("visits")
+        counts = run(lambda d: fx.federated_map(lambda rows: rows.length, d), data.all())
+        south.kill()
+        with pytest.raises(fx.WorkerError, match="quorum of 2"):
+            two_stages(data.all())
+        assert south.start().address
+        eventually(lambda: runtime.executor._children[1]._place.slot.is_up)
+        with pytest.raises(fx.WorkerError, match="Compute them again"):
+            total(counts)
+
+
+def test_a_dialling_worker_outlasts_a_tunnel_with_nothing_behind_it(start):
+    with socket.create_server(("127.0.0.1", 0)) as tunnel:
+        address = f"127.0.0.1:{tunnel.getsockname()[1]}"
+        start(connect=address)
+        tunnel.accept()[0].close()
+    with fx.listen(address, workers=1, join_timeout=30):
+        assert total(fx.at_clients([1, 2])) == 3

@@ -170,6 +170,7 @@ def test_status_shows_the_datasets_and_the_children(sites):
     assert fedexec("status", sites[2].address).stdout.count("connected") == 2
 
 
+@pytest.mark.slow
 def test_sizes_ids_types_and_restarts(sites, start, tmp_path):
     north, larger = sites[0], table(["a", "b", "c"], [500, 100, 900])
     np.savez(tmp_path / "odd.npz", who=["z"], x=[1.0])

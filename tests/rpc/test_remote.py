@@ -18,7 +18,7 @@ import fedexec as fx
 from fedexec.rpc import _plan_writer, _stream
 from tests.rpc.training import ALGORITHM, as_dataset, initial_state, table, total, traffic
 from tests.runtimes.test_random_programs import arguments, outcome, program
-from tests.support import assert_close, eventually, ragged, run
+from tests.support import assert_close, eventually, ragged, run, seeds
 from tests.workers import addresses, fedexec
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ def sent(monkeypatch):
     return arrays
 
 
-@pytest.mark.parametrize("seed", [*range(1, 5), *[pytest.param(n, marks=pytest.mark.slow) for n in range(5, 30)]])
+@pytest.mark.parametrize("seed", seeds(4, 12))
 def test_random_programs_give_the_local_results(seed, remote):
     computation, values = program(seed), arguments(seed)
     with fx.local(children=0) as flat:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedexec as fx
-from tests.support import STACKS, assert_close
+from tests.support import STACKS, assert_close, seeds
 
 # Values are float32[2] ("f"), small int32[2] ("i") or sequences of float32[2] ("s"), at the server or the clients.
 # Nothing turns a float into an integer or a branch, so that rounding cannot grow into a different result.
@@ -111,7 +111,7 @@ def outcome(runtime, computation, values):
         return str(error)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", seeds(18, 48))
 def test_every_stack_equals_the_eager_one(seed):
     computation, values = program(seed), arguments(seed)
     with STACKS["eager"]() as runtime:
