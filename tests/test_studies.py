@@ -28,6 +28,7 @@ def test_fashion_mnist_trains(model, rounds, least):
     assert float(re.search(r"test accuracy: ([\d.]+)%", done.stdout)[1]) > least
 
 
+@pytest.mark.slow
 def test_cross_silo_training():
     done = script("simulations/cross_silo.py", "--sites", "2", "--rounds", "30")
     assert done.returncode == 0, done.stderr

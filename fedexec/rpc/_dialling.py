@@ -42,8 +42,8 @@ class Dialler:
                 finally:
                     stream.close()
                     pause = _FIRST_PAUSE if time.monotonic() > started + _LONGEST_PAUSE else pause
-            except Error as error:
-                failed(error)
+            except Exception as error:  # if this thread died, whoever waits for the connection would hang
+                failed(error if isinstance(error, Error) else Unavailable(repr(error)))
             self._trying_since = None
             self._wake.wait(pause * random.uniform(0.5, 1))
             self._wake.clear()

@@ -68,7 +68,6 @@ class Lobby:
                 self._turned_away[f"{stream.peer}: {error}"] = None
             stream.say_goodbye(error)
             return
-        stream.send(pb.Frame())  # tells the worker that it is in
         slot.serve(session)
 
     def _seat(self, stream: Stream, hello: pb.Hello) -> tuple[Slot, Session]:
@@ -88,6 +87,7 @@ class Lobby:
             if not own and not vacant:
                 raise Unavailable(f"it has all of its {len(self._slots)} workers")
             slot = (own or vacant)[0]
+            stream.send(pb.Frame())  # tells the worker that it is in, before any plan can be sent
             session = slot.attach(stream, hello)
             self._changed.notify_all()
             return slot, session

@@ -11,6 +11,7 @@ import jax
 
 from fedexec._version import __version__
 from fedexec.language._arrays import HostArray
+from fedexec.language._errors import Error
 from fedexec.rpc import _wire_pb2 as pb
 from fedexec.rpc._codec import Admit, Decoder, encode
 from fedexec.rpc._errors import Refused, Unavailable, as_error, as_failure
@@ -88,7 +89,7 @@ class Stream:
         try:
             while True:
                 self.receive()
-        except (Unavailable, Refused):
+        except Error:
             timer.cancel()
             self.close()
 

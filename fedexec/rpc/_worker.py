@@ -10,7 +10,7 @@ from fedexec.language._errors import Error, WorkerError
 from fedexec.rpc import _wire_pb2 as pb
 from fedexec.rpc._credentials import Address, Credentials
 from fedexec.rpc._dialling import Dialler
-from fedexec.rpc._errors import Refused, Unavailable
+from fedexec.rpc._errors import Unavailable
 from fedexec.rpc._identity import COMMANDERS, SERVERS, Role, require_name
 from fedexec.rpc._plan_writer import layout_message
 from fedexec.rpc._service import Service
@@ -40,11 +40,11 @@ class Worker:
         def serve(stream: Stream) -> None:
             try:
                 self._serve(site, stream, lambda: log.info("%s connected from %s", stream.peer, stream.address))
-            except Refused as error:
-                log.warning("%s at %s: %s", stream.peer, stream.address, error)
-                stream.say_goodbye(error)
             except Unavailable as error:
                 log.info("%s at %s left: %s", stream.peer, stream.address, error)
+            except Error as error:
+                log.warning("%s at %s: %s", stream.peer, stream.address, error)
+                stream.say_goodbye(error)
             finally:
                 stream.close()
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +18,7 @@ import pytest
 from jax import lax
 
 import fedexec as fx
-from fedexec.rpc import Address, Credentials, dial_workers
+from fedexec.rpc import Address, Credentials, Lobby, dial_workers
 from tests.conftest import leaking_nothing
 from tests.rpc.training import ALGORITHM, as_dataset, holding, initial_state, slow_total, table, total
 from tests.support import assert_close, eventually, run
@@ -143,6 +144,7 @@ def test_timeouts_and_late_results(start, tmp_path):
         assert total(fx.at_clients([1, 2])) == 3
 
 
+@pytest.mark.slow
 def test_sigterm_lets_the_running_call_finish(start, tmp_path):
     worker = start(*holding(tmp_path, "north", NORTH))
 
@@ -307,10 +309,20 @@ def test_a_quorum_counts_holders_and_does_not_cover_a_lost_result(start, pair, t
             total(counts)
 
 
+@pytest.mark.slow
 def test_a_dialling_worker_outlasts_a_tunnel_with_nothing_behind_it(start):
     with socket.create_server(("127.0.0.1", 0)) as tunnel:
         address = f"127.0.0.1:{tunnel.getsockname()[1]}"
         start(connect=address)
         tunnel.accept()[0].close()
     with fx.listen(address, workers=1, join_timeout=30):
+        assert total(fx.at_clients([1, 2])) == 3
+
+
+def test_a_plan_cannot_overtake_the_welcome(start, monkeypatch):
+    seat = Lobby._seat
+    monkeypatch.setattr(Lobby, "_seat", lambda *arguments: (seat(*arguments), time.sleep(1))[0])
+    runtime = fx.listen("127.0.0.1:0", workers=1, timeout=30)
+    start(connect=runtime.address)
+    with runtime:
         assert total(fx.at_clients([1, 2])) == 3

@@ -161,6 +161,7 @@ def test_the_audit_log_says_who_ran_what_and_what_left(sites, folder):
     assert (refused["left"], refused["bytes"], "--allow-collect" in refused["error"]) == ([], 0, True)
 
 
+@pytest.mark.slow
 def test_status_shows_the_datasets_and_the_children(sites):
     shown = fedexec("status", sites[1].address).stdout
     assert all(

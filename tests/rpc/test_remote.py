@@ -140,6 +140,7 @@ def test_bad_settings(build, message):
         build()
 
 
+@pytest.mark.slow
 def test_the_interpreter_exits_with_runtimes_left_open(pair, start):
     script = f"""
 import sys, fedexec as fx

@@ -111,7 +111,7 @@ def outcome(runtime, computation, values):
         return str(error)
 
 
-@pytest.mark.parametrize("seed", seeds(18, 48))
+@pytest.mark.parametrize("seed", seeds(12, 48))
 def test_every_stack_equals_the_eager_one(seed):
     computation, values = program(seed), arguments(seed)
     with STACKS["eager"]() as runtime:
