@@ -53,7 +53,8 @@ class ComposingExecutor(PlacingExecutor):
         joined = ClientValues.concatenate(parts, cohort)
         if cohort.homes is None:
             return joined
-        return joined.share(np.argsort(np.concatenate([clients for clients, _ in self._split(cohort)])), cohort)
+        positions: list[Any] = [clients for clients, _ in self._split(cohort)]
+        return joined.share(np.argsort(np.concatenate(positions)), cohort)
 
     def _map_clients(self, intrinsic: Intrinsic, cohort: Cohort, function: Any, values: Struct) -> tuple[Any, ...]:
         return tuple(
