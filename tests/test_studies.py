@@ -19,6 +19,7 @@ def script(path, *arguments):
 
 
 @needs_data
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "rounds", "least"), [("mlp", "30", 80), pytest.param("cnn", "50", 85, marks=pytest.mark.slow)]
 )

@@ -1,6 +1,7 @@
 """Workers and coordinators that die, freeze, stall and come back."""
 
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -275,7 +277,12 @@ def test_two_hundred_rounds_of_chaos_end_as_calm_ones_do(start):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         same_bits(train(strike), calm)
-    assert all(any(sign in str(warning.message) for warning in caught) for sign in ("frozen", "connection was lost"))
+    # A killed worker is reported as lost or, once it has been dialled again, as refusing.
+    told = Counter(
+        re.findall("frozen|connection was lost|Connection refused", " ".join(str(w.message) for w in caught))
+    )
+    assert told["frozen"]
+    assert told["connection was lost"] + told["Connection refused"]
     assert len(psutil.Process().children()) == len(processes)
 
 

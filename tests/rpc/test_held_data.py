@@ -35,7 +35,7 @@ def sites(folder):
         yield north, south, start("--child", north.address, "--child", south.address)
 
 
-@pytest.fixture(params=["direct", "relayed", "mixed"])
+@pytest.fixture(params=["direct", "relayed", pytest.param("mixed", marks=pytest.mark.slow)])
 def held(request, sites):
     north, south, relay = addresses(*sites)
     stacks = {
