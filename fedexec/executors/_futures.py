@@ -28,7 +28,7 @@ _working: set[int] = set()
 class Future:
     """A value or a failure, to come. The first to be set counts.
 
-    `concurrent.futures.Future` takes a condition for every operation, which was a fifth of a small remote call.
+    `concurrent.futures.Future` takes a condition for every operation, which shows in the time of a small call.
     """
 
     __slots__ = ("_callbacks", "_lock", "failure", "value")

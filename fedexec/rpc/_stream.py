@@ -66,9 +66,7 @@ class Stream:
         """Sends `hello` with our versions, and returns the peer's."""
         hello.MergeFrom(pb.Hello(protocol=PROTOCOL, fedexec_version=__version__, jax_version=jax.__version__))
         self.send(pb.Frame(hello=hello))
-        timer = threading.Timer(_GREETING_SECONDS, self.close)
-        timer.daemon = True
-        timer.start()
+        timer = self._close_after(_GREETING_SECONDS)
         try:
             theirs = self.receive().hello
         finally:
@@ -83,9 +81,7 @@ class Stream:
     def say_goodbye(self, error: BaseException) -> None:
         """Tells the peer why, gives it a moment to hang up, and closes."""
         self.send(pb.Frame(goodbye=as_failure(error)))
-        timer = threading.Timer(1, self.close)
-        timer.daemon = True
-        timer.start()
+        timer = self._close_after(1)
         try:
             while True:
                 self.receive()
@@ -97,6 +93,12 @@ class Stream:
         self.on_idle = lambda: None
         self._outbox.put(None)
         self._abort()
+
+    def _close_after(self, seconds: float) -> threading.Timer:
+        timer = threading.Timer(seconds, self.close)
+        timer.daemon = True
+        timer.start()
+        return timer
 
     def _reading(self, read: Callable[..., Any], *arguments: Any) -> Any:
         try:
