@@ -1,30 +1,36 @@
-"""The weighted mean."""
+"""The weighted and the uniform mean."""
+
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
 from fedexec import language as fx
-from fedexec.aggregators._aggregator import Aggregator
+from fedexec.aggregators._aggregator import Aggregator, no_state
+from fedexec.aggregators._updates import cast_like, member_like, widened, zero_unless
 from fedexec.language import Tree
 
 
-def mean() -> Aggregator:
-    """The mean of the updates by weight. If every weight is zero, so is the update."""
-    return Aggregator(lambda update_like: (), _step)
+def mean(weighted: bool = True) -> Aggregator:
+    """The mean of the updates by weight, or of all that are present alike. If none is, the update is zero."""
+    return Aggregator(no_state, Mean(bool(weighted)), weighted=bool(weighted))
 
 
-def _step(state: Tree, updates: Tree, weights: Tree, key: Tree) -> tuple[Tree, Tree, Tree]:
-    # federated_mean would refuse a round in which every client is absent.
-    like = fx.federated_zip(updates).type.member.abstract()
+@dataclass(frozen=True)
+class Mean:
+    """The step. `federated_mean` would refuse a round in which every client is absent."""
 
-    def divide(totals: Tree, weight: jax.Array) -> Tree:
-        divisor = jnp.where(weight != 0, weight, 1)
-        return jax.tree.map(lambda total, leaf: (total / divisor).astype(leaf.dtype), totals, like)
+    weighted: bool
 
-    totals, weight = fx.federated_sum(fx.federated_map(_weigh, updates, weights))
-    return state, fx.federated_map(divide, totals, weight), {}
+    def __call__(self, state: Tree, updates: Tree, weights: Tree, key: Tree) -> tuple[Tree, Tree, Tree]:
+        like = member_like(updates)
+        totals, weight = fx.federated_sum(fx.federated_map(self.weigh, updates, weights))
+        return state, fx.federated_map(lambda *sums: cast_like(divide(*sums), like), totals, weight), {}
+
+    def weigh(self, update: Tree, weight: jax.Array) -> tuple[Tree, jax.Array]:
+        weight = widened(weight if self.weighted else weight != 0)
+        return zero_unless(weight != 0, jax.tree.map(lambda leaf: weight * leaf, update)), weight
 
 
-def _weigh(update: Tree, weight: jax.Array) -> tuple[Tree, jax.Array]:
-    weight = weight.astype(jnp.result_type(weight, jnp.float32))
-    return jax.tree.map(lambda leaf: jnp.where(weight != 0, weight * leaf, 0), update), weight
+def divide(totals: Tree, weight: jax.Array) -> Tree:
+    return jax.tree.map(lambda total: total / jnp.where(weight != 0, weight, 1), totals)

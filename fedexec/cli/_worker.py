@@ -28,6 +28,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--client-column", metavar="COLUMN", help="Whose each row is. Without it, a file is one client.")
 @click.option("--columns", multiple=True, metavar="A,B", help="Load only these columns.")
 @click.option("--allow-collect", is_flag=True, help="Let single clients' values leave, and not only aggregates.")
+@click.option("--state-dir", type=click.Path(path_type=Path), help="Save its clients' state here, for checkpoints.")
 @click.option("--audit-log", type=click.Path(path_type=Path), help="Append who ran what, and what left, as JSON lines.")
 @click.option(
     "--child", multiple=True, metavar="[NAME@]HOST:PORT", help="Be a relay over this worker. May be repeated."
@@ -47,6 +48,7 @@ def worker(
     client_column: str | None,
     columns: tuple[str, ...],
     allow_collect: bool,
+    state_dir: Path | None,
     audit_log: Path | None,
     child: tuple[str, ...],
     max_memory: float | None,
@@ -76,6 +78,7 @@ def worker(
         audit_log,
         (max_memory and int(max_memory * 2**30)) or None,
         rpc.dial_workers(list(map(rpc.Address.parse, child)), party) if child else None,
+        state_dir,
     )
 
     gc.freeze()  # so that collections do not keep walking over JAX and the datasets

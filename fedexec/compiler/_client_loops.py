@@ -52,34 +52,38 @@ class ClientLoop:
 
     Among its arguments, a `ClientValues` differs by client and anything else is shared. Without `merge` it maps,
     and returns `ClientValues`. With `merge` it folds: its arguments are `zero` and the value, and `function`
-    accumulates.
+    accumulates. If it also `keeps`, `function` returns a flat tuple with more atoms after those of the state, and the
+    result is the state and the `ClientValues` of those.
     """
 
     function: LocalFunction
     cohort: Cohort
     cancellation: Cancellation
     merge: LocalFunction | None = None
+    keeps: bool = False
 
     def is_light(self) -> bool:
         return self.function.is_light(self.cohort.count)
 
     def run(self, device: Device, *arguments: Tree) -> Tree:
         self.cancellation.raise_if_cancelled()
-        result = self._map(device, arguments) if self.merge is None else self._fold(device, self.merge, *arguments)
+        result = self._map(device, arguments) if self.keeps or not self.merge else self._fold(device, *arguments)
         self.cancellation.raise_if_cancelled()
         return result
 
-    def _fold(self, device: Device, merge: LocalFunction, zero: Tree, value: Tree) -> Tree:
+    def _fold(self, device: Device, zero: Tree, value: Tree) -> Tree:
         capacity = bucket(self.cohort.count, sum(column.item_bytes for column in _columns(value)))
-        levels = 1
-        while _BLOCK**levels < capacity:
-            levels += 1
-        fold = partial(_fold_clients, self.function, merge, levels)
-        return self._launch(device, (merge, levels), fold, (zero, value), capacity, levels)
+        levels = _levels(capacity)
+        fold = partial(_fold_clients, self.function, self.merge, levels)
+        return self._launch(device, (self.merge, levels), fold, (zero, value), capacity, levels)
 
-    def _map(self, device: Device, arguments: Tree) -> ClientValues:
+    def _map(self, device: Device, arguments: Tree) -> Tree:
         result, count, columns = self._result_type(arguments), self.cohort.count, _columns(arguments)
+        if self.keeps:
+            atoms = result.atoms[len(arguments[0]) :]
+            result = MemberType(jax.tree.structure((0,) * len(atoms)), atoms)
         capacity = bucket(count, sum(column.item_bytes for column in columns) + result.nbytes + 4)
+        loops = _levels(capacity) if self.keeps else 1
         # How many rows the clients return is known only afterwards. Guess, and run again if they did not fit.
         given = [int(column.lengths.sum()) + count for column in columns if isinstance(column, Ragged)]
         sequences = {index: atom for index, atom in enumerate(result.atoms) if isinstance(atom, SequenceType)}
@@ -88,11 +92,13 @@ class ClientLoop:
             room = {
                 index: bucket(int(rows[index]) + atom.capacity, atom.row.nbytes) for index, atom in sequences.items()
             }
-            mapping = partial(_map_clients, self.function, result.atoms, capacity, room)
-            outputs = self._launch(device, (capacity, *room.values()), mapping, arguments, capacity, 1)
+            mapping = partial(_map_clients, self.function, self.merge, result.atoms, capacity, room)
+            variant = (self.merge, capacity, *room.values(), "map")
+            state, outputs = self._launch(device, variant, mapping, arguments, capacity, loops)
             rows = {index: int(outputs[index].offset) for index in sequences}
             if all(rows[index] + atom.capacity <= room[index] for index, atom in sequences.items()):
-                return ClientValues(result.structure, [_column(output, count) for output in outputs], self.cohort)
+                values = ClientValues(result.structure, [_column(output, count) for output in outputs], self.cohort)
+                return (state, values) if self.keeps else values
 
     def _result_type(self, arguments: Tree) -> MemberType:
         leaves, structure = flatten(arguments)
@@ -152,28 +158,46 @@ def _members(arguments: Tree, client: jax.Array) -> Tree:
     )
 
 
-def _fold_clients(
-    accumulate: LocalFunction, merge: LocalFunction, levels: int, clients: _Range, zero: Tree, value: Tree
-) -> Tree:
-    def block(level: int, first: Any) -> Tree:
-        span = _BLOCK ** (level - 1)
-        steps = jnp.minimum((clients.count - first + (span - 1)) // span, _BLOCK)
-        if level == 1:
-            return clients.loop(steps, lambda index, state: accumulate(state, _members(value, first + index)), zero)
-        return clients.loop(steps, lambda index, state: merge(state, block(level - 1, first + index * span)), zero)
+def _levels(capacity: int) -> int:
+    return next(levels for levels in range(1, 8) if _BLOCK**levels >= capacity)
 
-    return block(levels, 0)
+
+def _in_blocks(visit: Callable[..., Tree], merge: Any, levels: int, clients: _Range, zero: Tree, outputs: Tree) -> Tree:
+    """`visit(client, state, outputs)` gives the next state and outputs. Only the state starts afresh in each block."""
+
+    def block(level: int, first: Any, outputs: Tree) -> Tree:
+        def step(index: jax.Array, carry: Tree) -> Tree:
+            if level == 1:
+                return visit(first + index, *carry)
+            state, outputs = block(level - 1, first + index * span, carry[1])
+            return merge(carry[0], state), outputs
+
+        span = _BLOCK ** (level - 1)
+        return clients.loop(jnp.minimum((clients.count - first + (span - 1)) // span, _BLOCK), step, (zero, outputs))
+
+    return block(levels, 0, outputs)
+
+
+def _fold_clients(accumulate: LocalFunction, merge: Any, levels: int, clients: _Range, zero: Tree, value: Tree) -> Tree:
+    def visit(client: jax.Array, state: Tree, outputs: None) -> Tree:
+        return accumulate(state, _members(value, client)), outputs
+
+    return _in_blocks(visit, merge, levels, clients, zero, None)[0]
 
 
 def _map_clients(
     function: LocalFunction,
+    merge: LocalFunction | None,
     types: tuple[AtomType, ...],
     capacity: int,
     room: dict[int, int],
     clients: _Range,
     *arguments: Tree,
-) -> list[Any]:
-    """Each output is an array with a client axis, or a `Stored` with one on its length, filled up to its offset."""
+) -> Tree:
+    """The state, if it also folds, and the outputs.
+
+    Each output is an array with a client axis, or a `Stored` with one on its length, filled up to its offset.
+    """
 
     def empty(index: int, atom: AtomType) -> Any:
         if not isinstance(atom, SequenceType):
@@ -189,12 +213,15 @@ def _map_clients(
         buffer = jax.tree.map(append, output.buffer, atom.buffer)
         return Stored(write(client, output.length, atom.length), atom.bound, buffer, output.offset + atom.length)
 
-    def step(client: jax.Array, outputs: list[Any]) -> list[Any]:
-        atoms, _ = flatten(as_result(function(*_members(arguments, client))))
-        return [write(client, output, atom) for output, atom in zip(outputs, atoms, strict=True)]
+    def visit(client: jax.Array, state: tuple[Any, ...], outputs: list[Any]) -> Tree:
+        given = _members(arguments, client)
+        atoms, _ = flatten(as_result(function(state, given[1]) if merge else function(*given)))
+        return tuple(atoms[: len(state)]), list(map(partial(write, client), outputs, atoms[len(state) :]))
 
-    outputs: list[Any] = clients.loop(clients.count, step, [empty(index, atom) for index, atom in enumerate(types)])
-    return outputs
+    outputs = [empty(index, atom) for index, atom in enumerate(types)]
+    if merge:
+        return _in_blocks(visit, merge, _levels(capacity), clients, arguments[0], outputs)
+    return clients.loop(clients.count, lambda client, carry: visit(client, *carry), ((), outputs))
 
 
 def _columns(arguments: Tree) -> list[Local]:

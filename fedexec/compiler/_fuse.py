@@ -1,7 +1,8 @@
 """Fuses maps, folds them into the aggregates that consume them, and joins independent aggregates.
 
 A program runs in stages, one for each trip from the clients to the server. A stage becomes at most one map at the
-server, one map at the clients and one plain aggregate, beside its secure sums, collects and selects.
+server, one map at the clients and one plain aggregate, beside its secure sums, collects and selects. Those last two
+become one loop if the aggregate reads results of the map that nothing else needs.
 """
 
 from collections import defaultdict
@@ -34,7 +35,7 @@ def attach_reports(program: Program) -> Program:
     steps, attached = [], set()
     for step in program.steps:
         following = list(dict.fromkeys(reader for ref in step.outputs for reader in readers[ref]))
-        if step.fold and len(following) == 1 and _is_map(following[0], SERVER):
+        if step.fold and not step.kept and len(following) == 1 and _is_map(following[0], SERVER):
             (report,) = following
             if set(report.inputs) <= set(step.outputs):
                 outputs = report.outputs + tuple(ref for ref in step.outputs if ref in returned)
@@ -85,6 +86,19 @@ def _fuse_stage(steps: list[Step], readers: Readers, returned: set[Ref]) -> list
         if returned.isdisjoint(step.outputs) and len(homes) == 1 and (only := homes.pop()) is not None:
             home[step] = only
 
+    unfolded = [step for step in client_maps if step not in home]
+    joined = [*unfolded, *[step for step, index in home.items() if plain and index == 0]]
+    results = [ref for step in unfolded for ref in step.outputs]
+    kept = tuple(ref for ref in results if ref in returned or not set(joined).issuperset(readers[ref]))
+    if any(
+        home.get(reader) == 0 and not reader.is_tally
+        for ref in set(results).difference(kept)
+        for reader in readers[ref]
+    ):
+        home.update(dict.fromkeys(unfolded, 0))
+    else:
+        kept = ()
+
     def as_one_map(maps: list[Step]) -> list[Step]:
         inside = set(maps)
         produced = [ref for step in maps for ref in step.outputs]
@@ -97,30 +111,35 @@ def _fuse_stage(steps: list[Step], readers: Readers, returned: set[Ref]) -> list
         *[step for step in steps if step.kind is not Kind.MAP and step.kind not in _CROSSINGS],
         *as_one_map([step for step in steps if _is_map(step, SERVER)]),
         *as_one_map([step for step in client_maps if step not in home]),
-        *[_join([m for m in client_maps if home.get(m) == index], group) for index, group in enumerate(groups)],
+        *[
+            _join([step for step in client_maps if home.get(step) == index], group, () if index else kept)
+            for index, group in enumerate(groups)
+        ],
         *[step for step in steps if step.kind in (Kind.COLLECT, Kind.SELECT)],
     ]
 
 
-def _join(maps: list[Step], aggregates: list[Step]) -> Step:
+def _join(maps: list[Step], aggregates: list[Step], kept: Refs) -> Step:
     """One aggregate, whose accumulate applies `maps` and then those of all `aggregates`."""
     folds = [step.fold for step in aggregates if step.fold]
     inputs = _free_inputs(maps + aggregates, [ref for step in maps for ref in step.outputs])
-    prepare = _chain(maps, inputs, tuple(ref for step in aggregates for ref in step.inputs))
+    prepare = _chain(maps, inputs, tuple(ref for step in aggregates for ref in step.inputs) + kept)
     states = _spans(len(fold.zero) for fold in folds)
     operands = _spans(len(step.inputs) for step in aggregates)
 
     def accumulate_all(state: Atoms, values: Atoms) -> Atoms:
         values = prepare(values)
         parts = zip(folds, states, operands, strict=True)
-        return tuple(atom for fold, own, operand in parts for atom in fold.accumulate(state[own], values[operand]))
+        state = tuple(atom for fold, own, operand in parts for atom in fold.accumulate(state[own], values[operand]))
+        return state + values[len(values) - len(kept) :]
 
     def merge_all(a: Atoms, b: Atoms) -> Atoms:
         return tuple(atom for fold, own in zip(folds, states, strict=True) for atom in fold.merge(a[own], b[own]))
 
     fold = Fold(tuple(atom for fold in folds for atom in fold.zero), accumulate_all, merge_all)
     outputs = tuple(ref for step in aggregates for ref in step.outputs)
-    return _merged(maps + aggregates, aggregates[0], inputs=inputs, outputs=outputs, fold=fold)
+    kind = Kind.MAP_AGGREGATE if kept else aggregates[0].kind
+    return _merged(maps + aggregates, aggregates[0], kind=kind, inputs=inputs, outputs=outputs, fold=fold, kept=kept)
 
 
 def _chain(maps: list[Step], inputs: Refs, outputs: Refs) -> Callable[[Atoms], Atoms]:

@@ -40,7 +40,7 @@ class Instruction:
     functions: tuple[LocalFunction, ...]
     """The function of a map or a select, or an aggregate's accumulate, merge and report."""
     data: Any
-    """An `Argument`, a constant, or an aggregate's zero."""
+    """An `Argument`, a constant, an aggregate's zero, or a part's position."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,10 @@ def _link(graph: Graph, program: Program, eager: bool) -> Plan:
         else:
             at_clients = step.fold is not None or (step.kind is Kind.MAP and step.placement is CLIENTS)
             add(step, operands(step.inputs, at_clients), step.outputs)
+        if step.kept:
+            pair = (Operand(len(instructions) - 1, None, False),)
+            add(Step(Kind.PART, SERVER, (), (), (), data=0), pair, step.outputs)
+            add(Step(Kind.PART, CLIENTS, (), (), (), data=1), pair, step.kept)
 
     results: dict[Placement, Refs] = {SERVER: (), CLIENTS: ()}
     for result, refs in zip(graph.results, program.results, strict=True):
@@ -125,5 +129,5 @@ def _functions(step: Step, graph: Graph, interpret: bool) -> tuple[LocalFunction
     return (
         local(lambda state, groups: fold.accumulate(state, tuple(chain(*groups)))),
         local(fold.merge, "the merge of "),
-        local(apply, "the report of ") if apply else IDENTITY,
+        *([] if step.kept else [local(apply, "the report of ") if apply else IDENTITY]),
     )

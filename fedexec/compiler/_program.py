@@ -23,6 +23,8 @@ class Kind(enum.Enum):
     HASHES = "client hashes"
     MAP = "federated_map"
     AGGREGATE = "federated_aggregate"
+    MAP_AGGREGATE = "federated_map_aggregate"
+    PART = "one of the two values of a federated_map_aggregate"
     SECURE_SUM = "federated_secure_sum"
     COLLECT = "federated_collect"
     SELECT = "federated_select"
@@ -51,6 +53,8 @@ class Step:
     has_user_code: bool = False
     is_tally: bool = False
     """Whether it only gathers the flags of one map, so that it may run whenever that map does."""
+    kept: Refs = ()
+    """What an aggregate also leaves at the clients. Its accumulate returns these after the state."""
 
 
 @dataclass(frozen=True)

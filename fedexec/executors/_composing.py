@@ -14,7 +14,7 @@ from fedexec.compiler import IDENTITY
 from fedexec.data._pinned_dataset import Holding
 from fedexec.executors._call_state import CallState
 from fedexec.executors._futures import Eventual, after, result_of
-from fedexec.executors._placing import PlacingExecutor, Struct, call, part_of, send
+from fedexec.executors._placing import Held, PlacingExecutor, Struct, call, part_of, send
 from fedexec.executors._protocol import Executor, holdings_of, sites_of
 from fedexec.executors._values import BroadcastValue, Intrinsic, ServerValue
 from fedexec.language._clients import ClientValues
@@ -63,13 +63,24 @@ class ComposingExecutor(PlacingExecutor):
         )
 
     def _fold_clients(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any) -> Eventual:
-        accumulate, merge = functions
-        level = []
-        for index, child, share in self._shares(cohort):
-            held = call(
-                child, replace(intrinsic, cohort=share), part_of(value, index), zero, accumulate, merge, IDENTITY
-            )
-            level.append(after([self._fetch(held)], partial(_partial_in, intrinsic, index)))
+        partials = self._call_children(intrinsic, cohort, value, zero, *functions, IDENTITY)
+        return self._merged(intrinsic, partials, functions[1])
+
+    def _map_and_fold(
+        self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any
+    ) -> tuple[Eventual, tuple[Any, ...]]:
+        pairs = self._call_children(intrinsic, cohort, value, zero, *functions)
+        partials, parts = ([self._select(pair, index) for pair in pairs] for index in (0, 1))
+        return self._merged(intrinsic, partials, functions[1]), tuple(parts)
+
+    def _call_children(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, *shared: Any) -> list[Held]:
+        return [
+            call(child, replace(intrinsic, cohort=share), part_of(value, index), *shared)
+            for index, child, share in self._shares(cohort)
+        ]
+
+    def _merged(self, intrinsic: Intrinsic, partials: list[Held], merge: Any) -> Eventual:
+        level = [after([self._fetch(held)], partial(_partial_in, intrinsic, i)) for i, held in enumerate(partials)]
         while len(level) > 1:  # neighbours merge as soon as both exist, so the tree never depends on timing
             pairs = [
                 after(pair, partial(call, self._server, merge)) for pair in zip(level[::2], level[1::2], strict=False)

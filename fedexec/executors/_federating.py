@@ -39,3 +39,10 @@ class FederatingExecutor(PlacingExecutor):
         accumulate, merge = functions
         loop = ClientLoop(accumulate, cohort, intrinsic.call, merge)
         return call(self._server, loop, zero, part_of(value, 0))
+
+    def _map_and_fold(
+        self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any
+    ) -> tuple[Held, tuple[Any, ...]]:
+        accumulate, merge = functions
+        pair = call(self._server, ClientLoop(accumulate, cohort, intrinsic.call, merge, True), zero, part_of(value, 0))
+        return self._select(pair, 0), (self._select(pair, 1),)

@@ -89,6 +89,12 @@ class PlacingExecutor(TableExecutor):
     def _fold_clients(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any) -> Eventual:
         """The fully merged accumulator, on the server. `functions` are accumulate and merge."""
 
+    @abstractmethod
+    def _map_and_fold(
+        self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any
+    ) -> tuple[Eventual, tuple[Any, ...]]:
+        """What `_fold_clients` and `_map_clients` give."""
+
     def _embed(self, value: Any) -> Any:
         if isinstance(value, Intrinsic):
             return value
@@ -183,6 +189,17 @@ class PlacingExecutor(TableExecutor):
             [merged], lambda state: AtServer(state if report is IDENTITY else call(self._server, report, state))
         )
 
+    def _map_aggregate(self, intrinsic: Intrinsic, arguments: tuple[Any, ...]) -> Eventual:
+        value, zero, *functions = _exactly(intrinsic, arguments, "value", "zero", "accumulate", "merge")
+        functions, cohort = [_function(intrinsic.name, function) for function in functions], _cohort(intrinsic)
+        value, zero = _at_clients(intrinsic, value), self._fetch(_unplaced(f"`zero` of {intrinsic.name}", zero))
+
+        def start(zero: Any) -> Eventual:
+            merged, parts = self._map_and_fold(intrinsic, cohort, value, zero, *functions)
+            return after([merged], lambda state: Struct((AtServer(state), AtClients(cohort, parts))))
+
+        return after([zero], start)
+
     def _collect(self, intrinsic: Intrinsic, arguments: tuple[Any, ...]) -> Eventual:
         (value,) = _exactly(intrinsic, arguments, "value")
         fetched = self._read(_at_clients(intrinsic, value))
@@ -203,6 +220,7 @@ _INTRINSICS: dict[str, Callable[[PlacingExecutor, Intrinsic, tuple[Any, ...]], E
     "federated_broadcast": PlacingExecutor._broadcast,
     "federated_map": PlacingExecutor._map,
     "federated_aggregate": PlacingExecutor._aggregate,
+    "federated_map_aggregate": PlacingExecutor._map_aggregate,
     "federated_secure_sum": PlacingExecutor._aggregate,
     "federated_collect": PlacingExecutor._collect,
     "federated_select": PlacingExecutor._select_rows,

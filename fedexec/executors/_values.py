@@ -31,10 +31,12 @@ class Intrinsic:
     | `federated_broadcast` | a server value |
     | `federated_map` | a function, then its arguments: at the clients or, if `cohort` is None, at the server |
     | `federated_aggregate`, `federated_secure_sum` | a client value, zero, accumulate, merge, report |
+    | `federated_map_aggregate` | a client value, zero, accumulate, merge. See below |
     | `federated_collect` | a client value |
     | `federated_select` | a function, then its arguments at either placement. It runs at the server, for each client |
 
-    Wherever a placed value goes, so does a struct of them.
+    Wherever a placed value goes, so does a struct of them. In `federated_map_aggregate`, zero is a flat tuple, and
+    accumulate returns more atoms after those of the state. It gives a struct: the state, and those at the clients.
     """
 
     name: str

@@ -58,7 +58,7 @@ class Stacked:
         count, dtype = sum(map(len, arrays)), np.result_type(*{array.dtype for array in arrays})
         data = aligned_zeros((count if capacity is None else capacity, *arrays[0].shape[1:]), dtype)
         np.concatenate(arrays, out=data[:count])
-        return cls(read_only(data), parts[0].key_dtype)
+        return Stacked(read_only(data), parts[0].key_dtype)
 
     @property
     def type(self) -> TensorType:
@@ -69,6 +69,14 @@ class Stacked:
     @property
     def item_bytes(self) -> int:
         return math.prod(self.data.shape[1:]) * self.data.itemsize
+
+    @property
+    def count(self) -> int:
+        return len(self.data)
+
+    def raw_members(self) -> Any:
+        """Each client's raw array."""
+        return self.data
 
     def member(self, index: Any) -> Any:
         data = self.data[index]
@@ -201,6 +209,10 @@ class Ragged:
     def item_bytes(self) -> int:
         return self.offsets.itemsize + self.lengths.itemsize
 
+    @property
+    def count(self) -> int:
+        return len(self.lengths)
+
     def row_indices(self) -> HostArray:
         """The buffer position of every row, client by client."""
         starts = np.cumsum(self.lengths) - self.lengths
@@ -228,6 +240,13 @@ class Ragged:
 
 
 Local = Stacked | Ragged
+
+
+def raw_arrays(column: Local) -> list[HostArray]:
+    """Its data or, for sequences, their lengths and then each field's rows."""
+    if isinstance(column, Stacked):
+        return [column.data]
+    return [column.lengths, *[part.data for part in column.rows.take(column.row_indices())]]
 
 
 def bound_for(lengths: HostArray) -> int:

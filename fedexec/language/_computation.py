@@ -16,10 +16,10 @@ from fedexec.language._clients import ClientValues
 from fedexec.language._cohort import Cohort
 from fedexec.language._columns import Stacked
 from fedexec.language._current import Prepared, current_runner
-from fedexec.language._errors import Error, bad_data, misuse
+from fedexec.language._errors import Error, misuse
 from fedexec.language._graph import Argument, Graph, Result
 from fedexec.language._local import inside_local_function
-from fedexec.language._pinned import Pinned
+from fedexec.language._pinned import ANYWHERE, homes_of
 from fedexec.language._sequence import is_sequence
 from fedexec.language._settings import Settings
 from fedexec.language._types import CLIENTS, SERVER, MemberType, atom_type, flatten
@@ -191,17 +191,14 @@ def _enter(leaves: list[Any], subject: str, absent: Collection[int]) -> tuple[li
     cohort = functools.reduce(Cohort.joined, [values.cohort for values in clients])
     columns = [column for values in clients for column in values.columns if not isinstance(column, Stacked)]
     lengths = [column.lengths for column in columns if column.lengths is not None]
-    homes = [column.homes for column in columns if isinstance(column, Pinned)]
-    if not all(np.array_equal(other, homes[0]) for other in homes[1:]):
-        raise bad_data(
-            f"The client arguments of {subject} hold one client on two different workers",
-            "Pass values that all come from the same workers of one runtime.",
-        )
-    if homes and absent:
-        present = np.flatnonzero(~np.isin(homes[0], list(absent)))
+    homes = homes_of(columns, subject)
+    if homes is not None and ANYWHERE in homes:  # any worker will do for those, and none is needed if all are such
+        homes = np.where(homes == ANYWHERE, homes.max(), homes) if homes.max() != ANYWHERE else None
+    if homes is not None and absent:
+        present = np.flatnonzero(~np.isin(homes, list(absent)))
         return _enter([leaf.take(present) if isinstance(leaf, ClientValues) else leaf for leaf in leaves], subject, ())
     costs = sum(lengths[1:], lengths[0].astype("int64") + 1) if lengths else None
-    cohort = cohort.for_call(costs, homes[0] if homes else None)
+    cohort = cohort.for_call(costs, homes)
     return [
         ClientValues(leaf.structure, [column.entered() for column in leaf.columns], cohort)
         if isinstance(leaf, ClientValues)

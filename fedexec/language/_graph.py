@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from fedexec.language._digest import digest_of
 from fedexec.language._errors import Source
 from fedexec.language._local import TracedFunction
 from fedexec.language._settings import Settings
@@ -62,6 +63,10 @@ class Graph:
     def result_type(self) -> Any:
         """A `FederatedType`, or a pytree of them."""
         return self.result_structure.unflatten([result.type for result in self.results])
+
+    def digest(self) -> str:
+        """Equal for graphs that compute the same, with the same constants, under the same library versions."""
+        return digest_of(self.nodes)
 
     def __repr__(self) -> str:
         nodes = {node.id: node for node in self.nodes}

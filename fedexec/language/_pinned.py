@@ -8,15 +8,57 @@ from typing import Any, Protocol
 import numpy as np
 
 from fedexec.language._arrays import HostArray
-from fedexec.language._columns import Local, empty_column
+from fedexec.language._columns import Local, Stacked, empty_column
+from fedexec.language._errors import bad_data
+from fedexec.language._listed import Listed, like_of
 from fedexec.language._types import AtomType, canonical
+
+ANYWHERE = -1
+"""The home of a client whose value is in this process, beside others that are on workers."""
+
+_SMALLEST_LISTED = 64 << 10  # bytes for each client, from which a copy costs more than Python's work for the client
+
+
+class Shelf(Protocol):
+    """One version of one worker's part of a store."""
+
+    def piece(self, atom: int) -> "Piece":
+        """Its positions are the clients' keys."""
+
+    def save(self, run: str, version: str) -> None: ...
+
+
+class Keeper(Protocol):
+    """A worker, as one that keeps its clients' state. `like` has a column of no clients for each atom."""
+
+    def shelve(self, earlier: Shelf | None, like: Any, keys: HostArray, homes: HostArray, columns: Any) -> Shelf: ...
+
+    def reopen(self, run: str, version: str, like: Any, keys: HostArray, homes: HostArray) -> Shelf: ...
+
+    def keep_only(self, run: str, versions: list[str]) -> None: ...
 
 
 class Piece(Protocol):
     """The part of a column that one worker holds."""
 
+    @property
+    def place(self) -> Any:
+        """The worker, as a `Keeper`."""
+
     def read(self, positions: HostArray) -> Local:
         """Fetches some of its clients, if the worker allows that."""
+
+
+@dataclass(frozen=True, eq=False)
+class Nearby:
+    """A piece in this process: one array, which all its clients share."""
+
+    array: HostArray
+    like: Stacked
+    place = None
+
+    def read(self, positions: HostArray) -> Local:
+        return Listed([self.array] * len(positions), self.like)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +95,17 @@ class Pinned:
     def type(self) -> AtomType:
         return canonical(self.stored_type)
 
+    @property
+    def count(self) -> int:
+        return len(self.homes)
+
     def take(self, clients: slice | HostArray) -> "Pinned":
         lengths = None if self.lengths is None else self.lengths[clients]
         where = self.piece_of[clients], self.positions[clients], self.homes[clients]
         return Pinned(self.stored_type, self.pieces, *where, lengths)
 
-    def entered(self) -> "Pinned":
-        return self
+    def entered(self) -> "Column":
+        return self.fetched.entered() if self.count and self.homes.max() == ANYWHERE else self
 
     @cached_property
     def fetched(self) -> Local:
@@ -82,5 +128,33 @@ def fetched(column: Column) -> Local:
 def concatenate(parts: abc.Sequence[Any]) -> Column:
     # Beside pinned parts, a plain one is the empty share of a child that holds nothing.
     parts = [part for part in parts if isinstance(part, Pinned)] or parts
+    if isinstance(parts[0], Stacked) and parts[0].item_bytes >= _SMALLEST_LISTED:
+        return Listed([member for part in parts for member in part.raw_members()], like_of(parts[0]))
     column: Column = parts[0].concatenate(parts)
     return column
+
+
+def homes_of(columns: abc.Iterable[Column], subject: str) -> HostArray | None:
+    """Each client's site, by all columns that know it."""
+    known = [column.homes for column in columns if isinstance(column, Pinned)]
+    if not known:
+        return None
+    homes: HostArray = np.max(known, 0)
+    if any(np.any((own != homes) & (own != ANYWHERE)) for own in known):
+        raise bad_data(
+            f"The client arguments of {subject} hold one client on two different workers",
+            "Pass values that all come from the same workers of one runtime.",
+        )
+    return homes
+
+
+def places_of(columns: abc.Sequence[Column], count: int) -> tuple[HostArray, dict[int, Keeper]]:
+    """Each client's site, and the worker for each site."""
+    keepers: dict[int, Keeper] = {}
+    for column in columns:
+        if isinstance(column, Pinned):
+            for home, first in zip(*np.unique(column.homes, return_index=True), strict=True):
+                if home != ANYWHERE:
+                    keepers[int(home)] = column.pieces[column.piece_of[first]].place
+    homes = homes_of(columns, "a ClientStore")
+    return np.full(count, ANYWHERE) if homes is None else homes, keepers

@@ -1,30 +1,42 @@
-"""Federated averaging."""
+"""Federated averaging: its settings, its state, and the host's side of each round."""
 
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from fedexec import aggregators
 from fedexec import language as fx
+from fedexec.aggregators._aggregator import require_aggregator, require_count
 from fedexec.language import Tree
-from fedexec.learning._algorithm import Algorithm, State, require_cohort, require_count
-from fedexec.learning._local_train import local_train
-from fedexec.learning._model import Loss, Model, as_model, to_python
-from fedexec.learning._pytrees import Arrays, trainable, with_trainable
+from fedexec.learning import _personal
+from fedexec.learning._algorithm import Algorithm, State, ids_of, require_cohort, require_optimizer, stored_for
+from fedexec.learning._method import Method
+from fedexec.learning._model import Loss, Model, as_model, by_id, to_python
+from fedexec.learning._pytrees import Arrays, trainable
+from fedexec.learning._round import Round
+
+ClientOptimizer: TypeAlias = optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
 
 
 def fed_avg(
     loss: Loss | Model,
-    client_optimizer: optax.GradientTransformation,
+    client_optimizer: ClientOptimizer,
     server_optimizer: optax.GradientTransformation | None = None,
     *,
     batch_size: int,
-    epochs: int = 1,
+    epochs: int | Callable[[Any, int], int] = 1,
+    max_steps: int | None = None,
     shuffle: bool = True,
     aggregator: aggregators.Aggregator | None = None,
+    personal: Iterable[str] = (),
+    by_client: bool = False,
+    method: Method | None = None,
 ) -> Algorithm:
     """Each client trains from the server's model, and the server's optimiser applies their aggregated update.
 
@@ -33,131 +45,123 @@ def fed_avg(
 
     Args:
         loss: `loss(params, rows, key)` with one result for each row, or a `Model`.
-        client_optimizer: An Optax optimiser. Its state starts afresh for each client and round.
+        client_optimizer: An Optax optimiser, or a function from the traced round number (from 0) to one. Its state
+            starts afresh for each client and round.
         server_optimizer: It takes minus the update as its gradient. The default is `optax.sgd(1.0)`.
         batch_size: Rows in each step. An epoch's last batch may have fewer.
-        epochs: Passes over a client's rows in each round.
+        epochs: Passes over a client's rows in each round, or a Python function `epochs(client_id, round)`.
+        max_steps: The most steps that a client takes in a round.
         shuffle: Whether to shuffle a client's rows in each epoch.
         aggregator: The default is `fx.aggregators.mean()`.
+        personal: Paths of parameters that stay with each client, such as `"head"` or `"layers/*/bias"`.
+        by_client: Also report each client's metrics, by id, as `metrics["by_client"]`.
+        method: Makes another algorithm of it.
     """
     require_count("batch_size", batch_size)
-    require_count("epochs", epochs)
-    model = as_model(loss)
-    server = optax.sgd(1.0) if server_optimizer is None else server_optimizer
-    aggregate = aggregators.mean() if aggregator is None else aggregator
-    if not isinstance(aggregate, aggregators.Aggregator):
-        raise fx.FederatedTypeError(f"`aggregator` must be an Aggregator, such as fx.aggregators.mean(): {aggregate!r}")
-    for name, optimizer in (("client_optimizer", client_optimizer), ("server_optimizer", server)):
-        if not hasattr(optimizer, "update"):
-            raise fx.FederatedTypeError(f"`{name}` must be an Optax optimiser, such as optax.sgd(0.1): {optimizer!r}")
+    require_count("epochs", 1 if callable(epochs) else epochs)
+    require_count("max_steps", 1 if max_steps is None else max_steps)
+    patterns = [personal] if isinstance(personal, str) else list(personal)
+    each_round = Round(
+        as_model(loss),
+        client_optimizer if callable(client_optimizer) else lambda round: client_optimizer,
+        optax.sgd(1.0) if server_optimizer is None else server_optimizer,
+        aggregators.mean() if aggregator is None else aggregator,
+        Method() if method is None else method,
+        {"batch_size": batch_size, "epochs": epochs, "max_steps": max_steps, "shuffle": shuffle},
+        bool(by_client),
+    )
+    _require_sound(each_round)
+    run, aggregate = fx.federated_computation(each_round.fed_avg_round), each_round.aggregator
 
     def init(params: Tree, seed: int = 0, model_state: Tree = None, frozen: Tree = None) -> State:
         params, model_state, frozen = jax.tree.map(_copied, (params, model_state, frozen))
-        floats = trainable(params)
-        if not jax.tree.leaves(floats):
+        if not jax.tree.leaves(trainable(params)):
             raise fx.FederatedTypeError(
                 "`params` has no float array to train.\nPython numbers are static: write jnp.asarray(0.0)."
             )
-        states = server.init(floats), aggregate.init(floats)
-        return State(params, model_state, frozen, *states, jax.random.key(seed), jnp.int32(0))
+        if aggregate.privacy and jax.tree.leaves(trainable(model_state)):
+            raise fx.FederatedTypeError(
+                "`model_state` holds statistics, and averaging them would void differential privacy.\n"
+                "Use GroupNorm or LayerNorm in place of BatchNorm, or pass fixed statistics as `frozen`."
+            )
+        own = _personal.chosen(params, patterns)
+        shared = _personal.shared(params, own)
+        method_state, client_state = each_round.method.init(shared, each_round.client_optimizer(jnp.int32(0)))
+        states = each_round.server_optimizer.init(shared), aggregate.init(shared), method_state
+        stores = [fx.ClientStore(default) if jax.tree.leaves(default) else None for default in (client_state, own)]
+        return State(params, model_state, frozen, *states, jax.random.key(seed), jnp.int32(0), *stores)
 
-    def train_client(start: tuple[Arrays, Arrays, Arrays], data: fx.Sequence, key: jax.Array) -> Tree:
-        params, model_state, frozen = (part.tree for part in start)
-        result = local_train(
-            model,
-            params,
-            data,
-            key,
-            optimizer=client_optimizer,
-            batch_size=batch_size,
-            epochs=epochs,
-            shuffle=shuffle,
-            model_state=model_state,
-            frozen=frozen,
-        )
-        update = jax.tree.map(jnp.subtract, trainable(result.params), trainable(params))
-        change = _state_change(start[1], Arrays.of(result.model_state))
-        trained, finite = result.totals.weight != 0, _is_finite((update, change))
-        fx.check(finite | ~trained, "A client's update is not finite, so the round leaves it out", warn=True)
-        kept = trained & finite
-        update, change, totals = jax.tree.map(lambda x: jnp.where(kept, x, 0), (update, change, result.totals))
-        counts = jnp.stack([kept, ~kept, trained]).astype(jnp.int32)
-        return update, totals.weight / epochs, (jax.tree.map(lambda x: x * totals.weight, change), totals, counts)
-
-    def update_server(state: State, update: Tree, aggregator_state: Tree, key: jax.Array, summary: Tree) -> Tree:
-        change, totals, (kept, dropped, trained) = summary
-        message = "Every client that trained has a non-finite update. Lower the rate, or look for NaN in the data"
-        fx.check((kept > 0) | (trained == 0), message)
-        params = state.params.tree
-        floats = trainable(params)
-        steps, optimizer_state = server.update(jax.tree.map(jnp.negative, update), state.optimizer_state, floats)
-        moved = (
-            Arrays.of(with_trainable(params, optax.apply_updates(floats, steps))),
-            _changed_state(state.model_state, jax.tree.map(lambda x: x / totals.weight, change)),
-            optimizer_state,
-        )
-        unmoved = state.params, state.model_state, state.optimizer_state
-        params, model_state, optimizer_state = jax.tree.map(lambda a, b: _choose(kept > 0, a, b), moved, unmoved)
-        new_state = State(params, model_state, None, optimizer_state, aggregator_state, key, state.round + 1)
-        return new_state, totals.means() | {"clients": kept, "dropped_clients": dropped}
-
-    @fx.federated_computation
-    def fed_avg_round(state: Tree, frozen: Tree, cohort: Tree, **drawn: Tree) -> Tree:
-        next_key, client_key, aggregator_key = fx.federated_map(lambda key: tuple(jax.random.split(key, 3)), state.key)
-        start = fx.federated_broadcast((state.params, state.model_state, frozen))
-        updates, weights, summaries = fx.federated_map(train_client, start, cohort, fx.federated_keys(client_key))
-        aggregator_state, update, metrics = aggregate.step(
-            state.aggregator_state, updates, weights, aggregator_key, **drawn
-        )
-        summary = fx.federated_sum(summaries)
-        return *fx.federated_map(update_server, state, update, aggregator_state, next_key, summary), metrics
-
-    def step(state: State, cohort: fx.ClientValues) -> tuple[State, dict[str, Any]]:
-        require_cohort("fed_avg's step", cohort)
+    def arguments(state: State, cohort: fx.ClientValues, **noise: float) -> tuple[Any, ...]:
+        require_cohort("An algorithm's step", cohort)
         if not isinstance(state, State):
             raise fx.FederatedTypeError(f"step got a {type(state).__name__} as its state.\nMake one with init(params).")
-        drawn = {"drawn": aggregate.draw(trainable(state.params))} if aggregate.draw else {}
-        # Frozen parameters never come back, so the new state holds the very same arrays.
-        packed = state.packed()
-        new_state, metrics, aggregated = fed_avg_round(replace(packed, frozen=None), packed.frozen, cohort, **drawn)
-        return replace(new_state, frozen=packed.frozen).unpacked(), to_python(aggregated | metrics)
+        names = None if state.personal is None else state.personal.default
+        drawn = {"drawn": aggregate.draw(_personal.shared(state.params, names), **noise)} if aggregate.draw else {}
+        own = stored_for(state.client_state, cohort), stored_for(state.personal, cohort)
+        return state.packed(), Arrays.of(state.frozen), cohort, own, drawn
 
-    return Algorithm(init, step)
+    def step(state: State, cohort: fx.ClientValues, **noise: float) -> tuple[State, dict[str, Any]]:
+        given = arguments(state, cohort, **noise)
+        counts = _epochs_of(epochs, cohort, int(state.round)) if callable(epochs) else None
+        new, metrics, own, reports = run(*given, counts)
+        client_state, personal = [
+            None if store is None else store.set(values)
+            for store, values in zip((state.client_state, state.personal), own, strict=True)
+        ]
+        # Frozen parameters never come back, so the new state holds the very same arrays.
+        models = {"params": new.params.tree, "model_state": new.model_state.tree, "frozen": state.frozen}
+        new = replace(new, **models, client_state=client_state, personal=personal)
+        return new, to_python(metrics) | ({"by_client": by_id(reports)} if by_client else {})
+
+    def describe(state: State, row_type: Any) -> dict[str, Any]:
+        row = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape), leaf.dtype), row_type.abstract())
+        cohort, fresh = fx.at_clients([fx.sequence(row)], ids=[0]), _without_clients(state)
+        given = arguments(fresh, cohort, **({"noise_multiplier": 1.0} if aggregate.privacy else {}))
+        return {name: None if callable(x) else int(x or 0) for name, x in each_round.training.items()} | {
+            "algorithm": type(each_round.method).__name__.replace("Method", "FedAvg"),
+            "model seed": np.asarray(jax.random.key_data(state.key)).tolist(),
+            "frozen parameters": [zlib.crc32(_raw(leaf).tobytes()) for leaf in Arrays.of(state.frozen).arrays],
+            "program": run.trace(*given, fx.at_clients([1]) if callable(epochs) else None).digest(),
+        }
+
+    return Algorithm(init, step, aggregate.privacy, aggregate.collects or bool(by_client), describe)
+
+
+def _require_sound(parts: Round) -> None:
+    aggregator, method = parts.aggregator, parts.method
+    require_aggregator("aggregator", aggregator)
+    require_optimizer("server_optimizer", parts.server_optimizer)
+    try:
+        optimizer: object = parts.client_optimizer(jnp.int32(0))
+    except TypeError as error:
+        optimizer = error
+    require_optimizer("client_optimizer", optimizer)
+    if not isinstance(method, Method):
+        raise fx.FederatedTypeError(f"`method` must be an instance of fx.learning.Method: {method!r}")
+    if method.message and (aggregator.privacy or aggregator.robust):
+        promise = "differential privacy" if aggregator.privacy else "robustness"
+        raise fx.FederatedTypeError(
+            f"{type(method).__name__} sums its {method.message} plainly, which would void the aggregator's {promise}.\n"
+            "Use fed_avg, fed_prox or fed_sgd with this aggregator."
+        )
+    if parts.by_client and not parts.reports_metrics:
+        raise fx.FederatedTypeError("`by_client` would void differential privacy.\nLeave it out.")
+
+
+def _epochs_of(epochs: Callable[[Any, int], int], cohort: fx.ClientValues, number: int) -> fx.ClientValues:
+    counts = [epochs(client, number) for client in ids_of(cohort)]
+    for count in counts:
+        require_count("epochs(client_id, round)", count, 0)
+    return fx.at_clients(stacked=np.array(counts, np.int64))
+
+
+def _without_clients(state: State) -> State:
+    return jax.tree.map(lambda x: fx.ClientStore(x.default) if isinstance(x, fx.ClientStore) else x, state)  # type: ignore[no-any-return]
+
+
+def _raw(array: Any) -> Any:
+    return np.asarray(jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array)
 
 
 def _copied(leaf: Any) -> Any:
-    return jnp.array(leaf) if hasattr(leaf, "dtype") else leaf
-
-
-def _is_finite(tree: Tree) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-
-
-def _choose(condition: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    return jax.lax.select(condition, new.astype(old.dtype), old)
-
-
-def _state_change(old: Arrays, new: Arrays) -> list[jax.Array | None]:
-    """New minus old as floats, for each array of a model's state. Keys stay as the server has them."""
-
-    def difference(before: jax.Array, after: jax.Array) -> jax.Array | None:
-        if before.dtype == bool:
-            return after.astype(jnp.float32) - before.astype(jnp.float32)
-        if not jnp.issubdtype(before.dtype, jnp.number):
-            return None
-        dtype = jnp.result_type(before, jnp.float32)
-        return jnp.where(after < before, -(before - after).astype(dtype), (after - before).astype(dtype))
-
-    return list(map(difference, old.arrays, new.arrays))
-
-
-def _changed_state(state: Arrays, changes: list[jax.Array | None]) -> Arrays:
-    def add(leaf: jax.Array, change: jax.Array | None) -> jax.Array:
-        if change is None:
-            return leaf
-        if leaf.dtype == bool:  # by weighted majority
-            return leaf.astype(change.dtype) + change > 0.5
-        is_integer = jnp.issubdtype(leaf.dtype, jnp.integer)
-        return leaf + (jnp.round(change).astype(jnp.int32) if is_integer else change).astype(leaf.dtype)
-
-    return replace(state, arrays=list(map(add, state.arrays, changes)))
+    return jnp.array(leaf) if hasattr(leaf, "dtype") and not isinstance(leaf, type) else leaf

@@ -10,7 +10,7 @@ import optax
 from fedexec import language as fx
 from fedexec.language import Tree
 from fedexec.learning._model import Loss, Model, Totals, as_model, score
-from fedexec.learning._pytrees import Arrays, trainable, with_trainable
+from fedexec.learning._pytrees import Arrays, overlaid, trainable
 
 
 class LocalResult(NamedTuple):
@@ -21,12 +21,14 @@ class LocalResult(NamedTuple):
         model_state: The model's state after the last step.
         steps: How many steps were taken.
         totals: Sums over all rows trained on. `totals.means()` gives the loss and the metrics.
+        optimizer_state: The optimiser's state after the last step.
     """
 
     params: Tree
     model_state: Tree
     steps: jax.Array
     totals: Totals
+    optimizer_state: Tree
 
 
 def local_train(
@@ -48,13 +50,14 @@ def local_train(
 
     Each step descends the weighted mean loss of a batch's real rows. `epochs` and `max_steps` may be traced.
     `gradient_hook(gradients, params)` returns the gradients to use instead; it sees the float arrays only.
+    An optimiser that takes extra arguments gets the batch's total `weight`.
     """
-    model = as_model(loss)
+    model, optimizer = as_model(loss), optax.with_extra_args_support(optimizer)
     shuffle_key, model_key = jax.random.split(key)
     batches = data.batches(batch_size, shuffle_key if shuffle else None, epochs, max_steps)
 
     def objective(floats: Tree, state: Arrays, batch: fx.Batch, step: Any) -> tuple[jax.Array, tuple[Totals, Arrays]]:
-        whole, step_key = with_trainable(params, floats), jax.random.fold_in(model_key, step)
+        whole, step_key = overlaid(params, floats), jax.random.fold_in(model_key, step)
         totals, new_state = score(model, whole, frozen, state.tree, batch, step_key, training=True)
         _require_same_state(state, Arrays.of(new_state))
         return totals.sums["loss"] / jnp.where(totals.weight != 0, totals.weight, 1), (totals, Arrays.of(new_state))
@@ -68,15 +71,15 @@ def local_train(
         gradients = jax.tree.map(jnp.conj, gradients)  # descent for complex parameters
         if gradient_hook:
             gradients = gradient_hook(gradients, floats)
-        updates, optimizer_state = optimizer.update(gradients, optimizer_state, floats)
+        updates, optimizer_state = optimizer.update(gradients, optimizer_state, floats, weight=batch_totals.weight)
         return optax.apply_updates(floats, updates), optimizer_state, state, totals.plus(batch_totals), step + 1
 
     floats, state, first = trainable(params), Arrays.of(model_state), jnp.int32(0)
     with jax.disable_jit(False):
         _, (totals, _) = jax.eval_shape(differentiate, floats, state, jax.eval_shape(batches.element, first), first)
     start = (floats, optimizer.init(floats), state, jax.tree.map(jnp.zeros_like, totals), first)
-    floats, _, state, totals, steps = fx.sequence_reduce(batches, start, train_step)
-    return LocalResult(with_trainable(params, floats), state.tree, steps, totals)
+    floats, optimizer_state, state, totals, steps = fx.sequence_reduce(batches, start, train_step)
+    return LocalResult(overlaid(params, floats), state.tree, steps, totals, optimizer_state)
 
 
 def _require_same_state(old: Arrays, new: Arrays) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedexec import language as fx
 from fedexec.language import Tree
+from fedexec.learning._algorithm import ids_of
 
 Loss = Callable[[Tree, Tree, jax.Array], jax.Array]
 """`loss(params, rows, key)`, with one result for each row."""
@@ -39,10 +40,16 @@ class Model:
     """Wraps `apply(params, model_state, batch, key, *, training) -> Output`.
 
     `batch.rows` holds the data, and `batch.mask` is false on padding. With frozen parameters, `params` is the pair
-    `(trainable, frozen)`.
+    `(trainable, frozen)`. `derive(means)` is an optional JAX function that gives more metrics from the mean loss and
+    metrics, for those that are not means themselves, such as perplexity or F1.
     """
 
     apply: Callable[..., Output]
+    derive: Callable[[dict[str, jax.Array]], Mapping[str, jax.Array]] | None = None
+
+    def report(self, totals: "Totals") -> dict[str, jax.Array]:
+        means = totals.means()
+        return means | (_own_metrics(self.derive(dict(means))) if self.derive else {})
 
 
 class Totals(NamedTuple):
@@ -85,9 +92,7 @@ def score(
         raise fx.FederatedTypeError(
             f"A Model's apply returned a {type(output).__name__}.\nReturn fx.learning.Output(loss, ...)."
         )
-    metrics = dict(output.metrics or {})
-    if taken := metrics.keys() & {"loss", *COUNTS}:
-        raise fx.FederatedTypeError(f"The library reports {sorted(taken)} itself.\nGive your metrics other names.")
+    metrics = _own_metrics(output.metrics or {})
     rows = batch.mask.astype(jnp.float32)
     weights = rows if output.weight is None else jnp.where(batch.mask, _per_row("weight", output.weight, batch), 0)
 
@@ -104,6 +109,19 @@ def to_python(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Scalars as Python numbers, which print and serialise well."""
     converted = jax.tree.map(lambda x: x.item() if x.ndim == 0 else x, jax.tree.map(np.asarray, dict(metrics)))
     return {name: int(value) if name in COUNTS else value for name, value in converted.items()}
+
+
+def by_id(metrics: fx.ClientValues) -> dict[Any, dict[str, Any]]:
+    """Each client's dict, by its id or, if it has none, by its position."""
+    stacked = {name: column.astype(int) if name in COUNTS else column for name, column in metrics.stacked().items()}
+    rows = zip(*[column.tolist() if column.ndim == 1 else column for column in stacked.values()], strict=True)
+    return {client: dict(zip(stacked, row, strict=True)) for client, row in zip(ids_of(metrics), rows, strict=True)}
+
+
+def _own_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    if taken := metrics.keys() & {"loss", "round", "epsilon", "by_client", *COUNTS}:
+        raise fx.FederatedTypeError(f"The library reports {sorted(taken)} itself.\nGive your metrics other names.")
+    return dict(metrics)
 
 
 def _per_row(name: str, values: Any, batch: fx.Batch, any_rank: bool = False) -> Any:

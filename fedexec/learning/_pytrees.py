@@ -40,10 +40,13 @@ def trainable(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf if _is_float(leaf) else None, tree)
 
 
-def with_trainable(tree: Tree, floats: Tree) -> Tree:
-    """`tree`, with the leaves of `floats` in place of its float arrays."""
-    replacements = iter(jax.tree.leaves(floats))
-    return jax.tree.map(lambda leaf: next(replacements) if _is_float(leaf) else leaf, tree)
+def overlaid(tree: Tree, part: Tree) -> Tree:
+    """`tree`, with the leaves of `part` in place of its own. `part` has its structure, with None for what stays."""
+    return jax.tree.map(lambda new, old: old if new is None else new, part, tree, is_leaf=lambda node: node is None)
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _is_array(leaf: Any) -> bool:

@@ -20,6 +20,7 @@ MOST_AXES = 32
 Admit = Callable[[list[int], Callable[[], list[Any]]], object]
 """As `MemoryBudget.admit`."""
 
+_SMALLEST_NARROWED = 64  # values
 _DATA_TAG = pb.Frame.DATA_FIELD_NUMBER << 3 | 2
 _DTYPES = {
     scalar.dtype.name: scalar.dtype
@@ -35,6 +36,16 @@ class Malformed(Refused):
 
 def describe(array: HostArray, spare_rows: int = 0) -> pb.Tensor:
     return pb.Tensor(dtype=_NAMES[array.dtype], shape=array.shape, size=array.nbytes, spare_rows=spare_rows)
+
+
+def narrowest(array: Any) -> HostArray:
+    """A large array of integers in the narrowest dtype of its kind that holds it. Any other as it is."""
+    data = np.asarray(array)
+    if data.dtype.kind not in "iu" or data.size < _SMALLEST_NARROWED:
+        return data
+    least, most = data.min(), data.max()
+    limits = [np.iinfo(f"{data.dtype.kind}{size}") for size in (1, 2, 4, 8)]
+    return data.astype(next(limit.dtype for limit in limits if limit.min <= least and most <= limit.max), copy=False)
 
 
 def encode(frame: pb.Frame, arrays: Sequence[HostArray]) -> Iterator[bytes]:

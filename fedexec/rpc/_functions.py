@@ -152,11 +152,11 @@ class Loaded:
     def digest(self) -> str:
         return hashlib.sha256(self.portable.module(self.exported.platforms[0])).hexdigest()
 
-    def result_bytes(self, count: int) -> int:
-        """For `count` clients. Sequences are packed, so they count as one of full length."""
+    def result_bytes(self, count: int, first: int = 0) -> int:
+        """For `count` clients, from leaf `first` on. Sequences are packed, so they count as one of full length."""
         kinds = [self.portable.outputs[atom] for atom in _atom_of_leaf(self.portable.outputs)]
         sizes = [TensorType(aval.shape, aval.dtype).nbytes for aval in self.exported.out_avals]
-        return sum(size * (1 if fields else count) for size, fields in zip(sizes, kinds, strict=True))
+        return sum(size * (1 if fields else count) for size, fields in zip(sizes[first:], kinds[first:], strict=True))
 
 
 def load(

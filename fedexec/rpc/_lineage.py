@@ -13,7 +13,8 @@ from fedexec.language._arrays import HostArray
 from fedexec.language._cohort import Cohort
 from fedexec.language._columns import Local, Ragged, Rows, Stacked
 from fedexec.language._errors import WorkerError
-from fedexec.language._pinned import Pinned
+from fedexec.language._listed import Listed
+from fedexec.language._pinned import ANYWHERE, Pinned
 from fedexec.language._sequence import Stored
 from fedexec.language._types import AtomType, SequenceType, TensorType, atom_type
 from fedexec.rpc import _wire_pb2 as pb
@@ -69,12 +70,16 @@ class HeldAtom:
     atom: int
     type: AtomType
 
+    @property
+    def place(self) -> Place:
+        return self.value.place
+
     def held(self, writer: PlanWriter, positions: HostArray | None = None) -> pb.Input.Held:
         chosen = None if positions is None else writer.array(positions.astype(np.int32))
         return pb.Input.Held(id=self.value.write(writer), atom=self.atom, positions=chosen)
 
     def read(self, positions: HostArray) -> Local:
-        answer = self.value.place.ask_alone(lambda writer: writer.plan.read.atoms.append(self.held(writer, positions)))
+        answer = self.place.ask_alone(lambda writer: writer.plan.read.atoms.append(self.held(writer, positions)))
         return columns_in(answer, [self.type], len(positions))[0]
 
 
@@ -105,10 +110,12 @@ class Atom:
         """Whether it derives from data that the worker holds."""
         if isinstance(self.source, HeldAtom) and isinstance(self.source.value, Mapped):
             return self.source.value.private[self.source.atom]
-        return isinstance(self.source, Pinned)
+        return isinstance(self.source, Pinned) and bool(np.any(self.source.homes != ANYWHERE))
 
     def write(self, writer: PlanWriter) -> pb.Input:
         match self.source:
+            case Listed() as column if len(set(map(id, column.arrays))) == 1:
+                return pb.Input(shared=writer.array(column.arrays[0]))
             case Stacked(data):
                 return pb.Input(stacked=writer.array(data))
             case Ragged() as column:
@@ -116,16 +123,40 @@ class Atom:
             case HeldAtom() as output:
                 return pb.Input(held=output.held(writer))
             case Pinned() as column:
-                piece: Any = column.pieces[column.piece_of[0]]
-                return pb.Input(held=piece.held(writer, column.positions))
+                return _pinned_input(writer, column)
         return pb.Input(shared=writer.array(self.source))
+
+
+def _pinned_input(writer: PlanWriter, column: Pinned) -> pb.Input:
+    """All its clients that are on a worker are in one piece."""
+    pieces: Any = column.pieces
+    is_nearby = column.homes == ANYWHERE
+    if is_nearby.all():
+        arrays = [pieces[piece].array for piece in column.piece_of]
+        return Atom.of_column(Listed(arrays, pieces[column.piece_of[0]].like)).write(writer)
+    nearby, positions = np.unique(column.piece_of[is_nearby]), column.positions
+    if len(nearby):
+        positions = np.where(is_nearby, -1 - np.searchsorted(nearby, column.piece_of), positions)
+    held = pieces[column.piece_of[is_nearby.argmin()]].held(writer, positions)
+    held.others.extend([writer.array(pieces[piece].array) for piece in nearby])
+    return pb.Input(held=held)
 
 
 class Mapped:
     """A map's result. It is sent with the first plan that needs it, and again if that must run on another worker."""
 
-    def __init__(self, place: Place, call: CallState, cohort: Cohort, function: Portable, inputs: list[Atom]) -> None:
+    def __init__(
+        self,
+        place: Place,
+        call: CallState,
+        cohort: Cohort,
+        function: Portable,
+        inputs: list[Atom],
+        merge: Portable | None = None,
+        zero: Sequence[Any] = (),
+    ) -> None:
         self.place, self.call, self.cohort, self._function = place, call, cohort, function
+        self._merge, self._zero = merge, zero
         self._inputs: list[Atom] | None = inputs
 
     @cached_property
@@ -133,8 +164,9 @@ class Mapped:
         """For each atom. Known once the map is written."""
         given = [self.cohort.homes is not None and atom.is_private for atom in self._inputs or ()]
         if not any(given):
-            return [False] * len(self._function.outputs)
-        return [any(given[atom] for atom in read) for read in self._function.reads]
+            return [False] * (len(self._function.outputs) - len(self._zero))
+        given = [True] * len(self._zero) + given
+        return [any(given[atom] for atom in read) for read in self._function.reads[len(self._zero) :]]
 
     def write(self, writer: PlanWriter) -> int:
         def make() -> pb.Step:
@@ -148,6 +180,8 @@ class Mapped:
                 function=writer.function(self._function),
                 cohort=self.place.cohort_message(writer, self.cohort),
                 inputs=[atom.write(writer) for atom in inputs],
+                merge=writer.function(self._merge) if self._merge else None,
+                zero=map(writer.array, self._zero),
             )
             return pb.Step(map=message)
 

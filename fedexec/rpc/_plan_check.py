@@ -63,6 +63,15 @@ class _Checker:
             case "map":
                 self._id(step.map.function, "function")
                 self._clients(step.map.cohort, step.map.inputs)
+                self._arrays(step.map.zero)
+                if step.map.zero:
+                    self._id(step.map.merge, "function")
+            case "store":
+                self._tensor(*step.store.like)
+                self._arrays([step.store.keys])
+                self._clients(step.store.cohort, step.store.inputs)
+                if step.store.earlier:
+                    self._id(step.store.earlier, "store")
             case "derive":
                 self._id(step.derive.dataset, *_DATASETS)
                 if step.derive.HasField("keep"):
@@ -82,9 +91,13 @@ class _Checker:
                 self._clients(plan.aggregate.cohort, plan.aggregate.inputs)
             case "read":
                 for awaited in plan.read.awaited:
-                    self._id(awaited, "map")
+                    self._id(awaited, "map", "store")
                 for held in plan.read.atoms:
                     self._held(held)
+            case "partial":
+                self._id(plan.partial, "map")
+            case "save":
+                self._id(plan.save.store, "store")
             case "describe":
                 self._id(plan.describe, *_DATASETS)
             case None:
@@ -106,7 +119,8 @@ class _Checker:
                     self._arrays([one.stacked if source == "stacked" else one.shared])
 
     def _held(self, held: pb.Input.Held) -> None:
-        self._id(held.id, "map", *_DATASETS)
+        self._id(held.id, "map", "store", *_DATASETS)
+        self._arrays(held.others)
         self._arrays([held.positions] if held.HasField("positions") else [])
 
     def _arrays(self, arrays: Iterable[pb.Array]) -> None:

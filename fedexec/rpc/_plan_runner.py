@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 import jax
@@ -19,10 +19,12 @@ from fedexec.executors._futures import Eventual, Future, after, result_of
 from fedexec.executors._placing import PlacingExecutor
 from fedexec.executors._stacks import Layout
 from fedexec.language._arrays import HostArray
-from fedexec.language._columns import Ragged, Rows, Stacked, bound_for
+from fedexec.language._columns import Ragged, Rows, Stacked, bound_for, raw_arrays
 from fedexec.language._errors import DataError
 from fedexec.language._pinned import Column, Pinned, fetched
+from fedexec.language._store_table import StoreTable, atom_of
 from fedexec.rpc import _wire_pb2 as pb
+from fedexec.rpc._codec import narrowest
 from fedexec.rpc._errors import NoSuchDataset, Refused
 from fedexec.rpc._functions import Loaded, load
 from fedexec.rpc._plan_check import layout_of
@@ -40,6 +42,8 @@ class _Clients:
     """For each atom."""
     value: OwnedId | ClientValues | None = None
     dataset: FederatedDataset | None = None
+    partial: OwnedId | None = None
+    """The accumulator of a map that also folds."""
 
     def values(self) -> ClientValues:
         value = self.value
@@ -47,6 +51,14 @@ class _Clients:
             value = self.value = value.executor.materialize(value)
         assert isinstance(value, ClientValues)
         return value
+
+
+@dataclass(eq=False)
+class _Stored:
+    """A version of a store."""
+
+    sources: list[Sources]
+    table: StoreTable
 
 
 @dataclass
@@ -82,6 +94,8 @@ class PlanRunner:
                 return self._load(step.function)
             case "map":
                 return self._map(step.map)
+            case "store":
+                return self._store(step.store)
             case "dataset":
                 return self._dataset(step.dataset)
         return self._derive(step.derive)
@@ -94,7 +108,26 @@ class PlanRunner:
         arguments = [stack.create_struct(value), *map(stack.create_value, (zero, accumulate, merge, IDENTITY))]
         name = "federated_secure_sum" if message.is_secure else "federated_aggregate"
         with self._call(stack, name, cohort, arguments) as result:
-            return after([stack.fetch(result)], lambda merged: list(map(np.asarray, merged.value)))
+            return _accumulator(result, np.asarray if message.is_secure else narrowest)
+
+    def partial(self, value_id: int) -> Eventual:
+        clients: _Clients = self._value(value_id)
+        if clients.partial is None:
+            raise Refused(f"The map {value_id} does not fold")
+        return _accumulator(clients.partial, narrowest)
+
+    def save(self, message: pb.Save) -> None:
+        stored: _Stored = self._value(message.store)
+        self.facts["datasets"].update(*stored.sources)
+        self.facts["clients"] = len(stored.table.entries)
+        manifest, arrays = stored.table.saved(message.version.run, message.version.name)
+        self.site.state.write(message.version, manifest | {"sources": list(map(sorted, stored.sources))}, arrays)
+
+    def keep_only(self, message: pb.Versions) -> None:
+        self.site.state.keep_only(message.run, set(message.names))
+        for slot, keeper in {keeper.slot: keeper for keeper in self.site.keepers().values()}.items():
+            if slot.holds_data:
+                keeper.keep_only(message.run, list(message.names))
 
     def read(self, message: pb.Read) -> list[HostArray]:
         for held in message.atoms:
@@ -104,14 +137,13 @@ class PlanRunner:
                     f"These client values derive from its dataset {min(sources)!r}, so they stay on the worker. "
                     "Aggregate them, or start the worker with --allow-collect."
                 )
-        for awaited in message.awaited:
-            self._value(awaited).values()
+        for awaited in map(self._value, message.awaited):
+            if isinstance(awaited, _Clients):
+                awaited.values()
         arrays: list[HostArray] = []
         for column in map(fetched, map(self._held, message.atoms)):
-            parts = [column] if isinstance(column, Stacked) else column.rows.take(column.row_indices())
-            arrays += [column.lengths] if isinstance(column, Ragged) else []
-            arrays += [part.data for part in parts]
-            self.facts["clients"] = len(column.lengths if isinstance(column, Ragged) else column.data)
+            arrays += raw_arrays(column)
+            self.facts["clients"] = column.count
         return arrays
 
     def describe(self, value_id: int) -> tuple[pb.Description, list[HostArray]]:
@@ -136,14 +168,40 @@ class PlanRunner:
         function = self._function(message.function)
         loaded = _loaded(function)
         stack, cohort = self._cohort(message.cohort)
-        operands, given = self._operands(stack, cohort, function, message.inputs)
+        zero = tuple(map(self._array, message.zero))
+        operands, given = self._operands(stack, cohort, function, message.inputs, first=len(zero))
         sources = [Sources()] * len(loaded.portable.outputs)
         if any(given):
+            given = [Sources().union(*given)] * len(zero) + given
             sources = [Sources().union(*[given[atom] for atom in read]) for read in loaded.portable.reads]
-        (result,) = self.site.memory.admit([loaded.result_bytes(cohort.count)], lambda: [_Clients(sources)])
-        result.value = self._call(stack, "federated_map", cohort, [stack.create_value(function), *operands])
-        clients: _Clients = result
-        return clients
+        size = loaded.result_bytes(cohort.count, first=len(zero))
+        result: _Clients = self.site.memory.admit([size], lambda: [_Clients(sources[len(zero) :])])[0]
+        if not zero:
+            result.value = self._call(stack, "federated_map", cohort, [stack.create_value(function), *operands])
+            return result
+        shared = map(stack.create_value, (zero, function, self._function(message.merge)))
+        with self._call(stack, "federated_map_aggregate", cohort, [stack.create_struct(operands), *shared]) as pair:
+            result.partial, result.value = stack.create_selection(pair, 0), stack.create_selection(pair, 1)
+        return result
+
+    def _store(self, message: pb.Store) -> _Stored:
+        cohort, like = self._cohort(message.cohort)[1], tuple(Stacked(self.tensors[i]) for i in message.like)
+        keys = self._integers(message.keys, cohort.count, 0, 2**31).tolist()
+        if message.HasField("saved"):
+            manifest, arrays = self.site.state.read(message.saved)
+            homes = {} if cohort.homes is None else dict(zip(keys, cohort.homes.tolist(), strict=True))
+            table = StoreTable(like).restored(manifest, arrays, homes, self.site.keepers())
+            if not all(key in table.entries for key in keys):
+                raise DataError("Its saved state is that of other clients")
+            return _Stored(list(map(Sources, manifest["sources"])), table)
+        earlier: _Stored = self._value(message.earlier) if message.earlier else _Stored([], StoreTable(like))
+        if not self.site.relayed:
+            self.site.memory.require_room((len(earlier.table.entries) + len(keys)) * sum(x.item_bytes for x in like))
+        columns = [self._column(one, cohort.count) for one in message.inputs]
+        if [column.type for column in columns] != [column.type for column in earlier.table.like]:
+            raise Refused("A store's values must all be arrays of its types")
+        sources = zip_longest(earlier.sources, map(self._input_sources, message.inputs), fillvalue=Sources())
+        return _Stored([old | new for old, new in sources], earlier.table.put(keys, columns))
 
     def _dataset(self, message: pb.Dataset) -> _Clients:
         name, relayed = message.name, self.site.relayed
@@ -223,12 +281,12 @@ class PlanRunner:
         capacities = _loaded(function).capacities[first:]
         if len(capacities) != len(inputs):
             raise Refused(f"A function of {len(capacities)} atom(s) got {len(inputs)}")
-        sources = [self._sources(one.held) if one.HasField("held") else Sources() for one in inputs]
+        sources = list(map(self._input_sources, inputs))
 
         def group_of(pair: tuple[pb.Input, int]) -> Any:
             one, _ = pair
             if one.HasField("held") and not one.held.HasField("positions"):
-                value = self._value(one.held.id).value
+                value = getattr(self._value(one.held.id), "value", None)
                 return value if isinstance(value, OwnedId) and value.executor is stack else "columns"
             return "shared" if one.HasField("shared") else "columns"
 
@@ -245,10 +303,12 @@ class PlanRunner:
                 operands.append(stack.create_value(ClientValues(_flat(len(columns)), columns, cohort)))
         return operands, sources
 
-    def _column(self, one: pb.Input, count: int, capacity: int, function: LocalFunction) -> Column:
+    def _column(self, one: pb.Input, count: int, capacity: int = 0, function: Any = None) -> Column:
         column: Column
         if one.HasField("stacked"):
-            column = Stacked(self._array(one.stacked))
+            column = Stacked(np.atleast_1d(self._array(one.stacked)))
+        elif one.HasField("shared"):
+            column = Stacked.repeat(self._array(one.shared), count)
         elif one.HasField("held"):
             column = self._held(one.held)
         else:
@@ -259,14 +319,7 @@ class PlanRunner:
             if np.any(offsets + lengths > rows.count):
                 raise Refused("A sequence reaches past the end of its rows")
             column = Ragged(rows, offsets.astype(np.int32), lengths.astype(np.int32), bound_for(lengths))
-        per_client = (
-            column.data
-            if isinstance(column, Stacked)
-            else column.homes
-            if isinstance(column, Pinned)
-            else column.lengths
-        )
-        if per_client.shape[:1] != (count,):
+        if column.count != count:
             raise Refused(f"An input does not have one value for each of the cohort's {count} clients")
         if not isinstance(column, Ragged) or not capacity:
             return column
@@ -277,11 +330,24 @@ class PlanRunner:
         return replace(column, rows=rows.with_capacity(capacity))
 
     def _held(self, message: pb.Input.Held) -> Column:
-        values = self._value(message.id).values()
+        if isinstance(held := self._value(message.id), _Stored):
+            return self._stored(held.table, message)
+        values = held.values()
         column: Column = values.columns[message.atom]
         if not message.HasField("positions"):
             return column
         return column.take(self._integers(message.positions, None, 0, len(values) - 1))
+
+    def _stored(self, table: StoreTable, message: pb.Input.Held) -> Column:
+        others = list(map(self._array, message.others))
+        keys = self._integers(message.positions, None, -len(others), 2**31).tolist()
+        if not all(key < 0 or key in table.entries for key in keys):
+            raise Refused("A plan asks a store for a client that it does not have")
+        items = [others[-1 - key] if key < 0 else atom_of(table.entries[key], message.atom) for key in keys]
+        return table.column(message.atom, items)
+
+    def _input_sources(self, one: pb.Input) -> Sources:
+        return self._sources(one.held) if one.HasField("held") else Sources()
 
     def _sources(self, message: pb.Input.Held) -> Sources:
         sources: list[Sources] = self._value(message.id).sources
@@ -315,6 +381,11 @@ class PlanRunner:
 
     def _value(self, value_id: int) -> Any:
         return result_of(self.values[value_id])
+
+
+def _accumulator(result: OwnedId, convert: Callable[[Any], HostArray]) -> Eventual:
+    stack: Any = result.executor
+    return after([stack.fetch(result)], lambda merged: list(map(convert, merged.value)))
 
 
 def _loaded(function: LocalFunction) -> Loaded:

@@ -20,7 +20,7 @@ from fedexec.rpc import _wire_pb2 as pb
 from fedexec.rpc._codec import describe
 from fedexec.rpc._functions import Portable
 
-_SMALLEST_KEPT_ARRAY = 4096  # bytes
+_SMALLEST_KEPT_ARRAY, _SMALLEST_KEPT_JAX_ARRAY = 4096, 128  # bytes. A frozen model has many small arrays.
 
 
 class _Kept(NamedTuple):
@@ -96,9 +96,14 @@ class PlanWriter:
 
     def array(self, array: Any) -> pb.Array:
         data, part = Stacked.of(array).data, None
-        if data.nbytes < _SMALLEST_KEPT_ARRAY or (not isinstance(array, jax.Array) and data.flags.writeable):
+        is_jax = isinstance(array, jax.Array)
+        if (
+            data.nbytes < _SMALLEST_KEPT_JAX_ARRAY
+            if is_jax
+            else data.nbytes < _SMALLEST_KEPT_ARRAY or data.flags.writeable
+        ):
             return pb.Array(tensor=self.tensor(data))
-        if not isinstance(array, jax.Array):  # a share is a new view of the same memory in every call
+        if not is_jax:  # a share is a new view of the same memory in every call
             part = data.__array_interface__["data"][0], data.shape, data.strides, data.dtype
             while isinstance(array.base, np.ndarray):
                 array = array.base

@@ -25,11 +25,12 @@ from fedexec.language._types import MemberType, atom_type, flatten
 from fedexec.rpc import _wire_pb2 as pb
 from fedexec.rpc._errors import NoSuchDataset
 from fedexec.rpc._fleet import Fleet
-from fedexec.rpc._functions import portable
+from fedexec.rpc._functions import Portable, portable
 from fedexec.rpc._holding import RemoteHolding
-from fedexec.rpc._lineage import Atom, HeldAtom, Mapped, Place, arrays_in, columns_in
+from fedexec.rpc._lineage import Atom, HeldAtom, Mapped, arrays_in, columns_in
 from fedexec.rpc._plan_writer import PlanWriter
 from fedexec.rpc._session import Answer, Write
+from fedexec.rpc._shelves import KeepingPlace
 
 _CONCURRENT_PLANS = 32
 
@@ -39,7 +40,7 @@ class RemoteExecutor(PlacingExecutor):
 
     def __init__(self, fleet: Fleet, index: int = 0) -> None:
         super().__init__(EagerExecutor(), (), _CONCURRENT_PLANS)
-        self._place = Place(fleet, index)
+        self._place = KeepingPlace(fleet, index)
 
     def sites(self) -> tuple[int, ...]:
         return self._place.slot.sites
@@ -80,12 +81,7 @@ class RemoteExecutor(PlacingExecutor):
     def _fold_clients(self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any) -> Eventual:
         if not cohort.count:
             return zero
-        zeros, state = jax.tree.flatten(zero)
-        inputs, structure = jax.tree.flatten(_as_tree(part_of(value, 0)))
-        types, pair = tuple(map(atom_type, zeros)), jax.tree_util.treedef_tuple
-        given = MemberType(pair([state, structure]), types + tuple([atom.type for atom in inputs]))
-        accumulate, result = portable(functions[0], given)
-        merge, _ = portable(functions[1], MemberType(pair([state, state]), types + types))
+        zeros, inputs, accumulate, merge, result = _portable_fold(value, zero, *functions)
 
         def write(writer: PlanWriter) -> None:
             message = pb.Aggregate(
@@ -98,13 +94,30 @@ class RemoteExecutor(PlacingExecutor):
             )
             writer.plan.aggregate.CopyFrom(message)
 
+        return self._accumulator(write, intrinsic.call, cohort, zero, result)
+
+    def _map_and_fold(
+        self, intrinsic: Intrinsic, cohort: Cohort, value: Any, zero: Any, *functions: Any
+    ) -> tuple[Eventual, tuple[Any, ...]]:
+        zeros, inputs, accumulate, merge, result = _portable_fold(value, zero, *functions)
+        mapped = Mapped(self._place, intrinsic.call, cohort, accumulate, inputs, merge, zeros)
+        atoms = tuple(Atom(atom, HeldAtom(mapped, i, atom)) for i, atom in enumerate(result.atoms[len(zeros) :]))
+
+        def write(writer: PlanWriter) -> None:
+            writer.plan.partial = mapped.write(writer)
+
+        return self._accumulator(write, intrinsic.call, cohort, zero, result) if cohort.count else zero, (atoms,)
+
+    def _accumulator(self, write: Write, call: CallState, cohort: Cohort, zero: Tree, result: MemberType) -> Eventual:
         def accumulator(answer: Answer | None) -> Tree:
             if answer is None:
                 return zero
-            return jax.tree.unflatten(state, [array.member(...) for array in arrays_in(answer, result.tensors)])
+            zeros, state = jax.tree.flatten(zero)
+            arrays = arrays_in(answer, result.tensors[: len(zeros)])
+            return jax.tree.unflatten(state, [array.member(...) for array in arrays])
 
-        patiently = partial(self._pool.submit, partial(self._ask, write, intrinsic.call, cohort))
-        return after([self._place.fleet.start(self._place.slot, write, intrinsic.call, patiently)], accumulator)
+        patiently = partial(self._pool.submit, partial(self._ask, write, call, cohort))
+        return after([self._place.fleet.start(self._place.slot, write, call, patiently)], accumulator)
 
     def _gather(self, cohort: Cohort, parts: Sequence[Any]) -> Eventual:
         atoms, structure = jax.tree.flatten(parts[0])
@@ -150,6 +163,18 @@ class RemoteExecutor(PlacingExecutor):
     def _ask(self, write: Write, call: CallState, cohort: Cohort) -> Answer | None:
         fleet, slot = self._place.fleet, self._place.slot
         return fleet.ask_any(slot, write, call) if cohort.homes is None else fleet.ask_holder(slot, write, call, cohort)
+
+
+def _portable_fold(
+    value: Any, zero: Tree, accumulate: Any, merge: Any
+) -> tuple[list[Any], list[Atom], Portable, Portable, MemberType]:
+    """The leaves of `zero` and of `value`, both functions, and the type that `accumulate` returns."""
+    zeros, state = jax.tree.flatten(zero)
+    inputs, structure = jax.tree.flatten(_as_tree(part_of(value, 0)))
+    types, pair = tuple(map(atom_type, zeros)), jax.tree_util.treedef_tuple
+    given = MemberType(pair([state, structure]), types + tuple([atom.type for atom in inputs]))
+    accumulating, result = portable(accumulate, given)
+    return zeros, inputs, accumulating, portable(merge, MemberType(pair([state, state]), types + types))[0], result
 
 
 def _as_tree(value: Any) -> Tree:

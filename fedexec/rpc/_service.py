@@ -124,6 +124,14 @@ class Service:
         match plan.WhichOneof("goal"):
             case "aggregate":
                 return runner.aggregate(plan.aggregate)
+            case "partial":
+                return runner.partial(plan.partial)
+            case "save":
+                runner.save(plan.save)
+                return []
+            case "keep_only":
+                runner.keep_only(plan.keep_only)
+                return []
             case "read":
                 return runner.read(plan.read)
             case "describe":
@@ -150,7 +158,7 @@ class Service:
             who=self._stream.peer.name,
             role=self._stream.peer.role,
             address=self._stream.address,
-            action="map" if plan.HasField("read") and not plan.read.atoms else plan.WhichOneof("goal"),
+            action=_action(plan),
             **facts | {"datasets": sorted(facts.get("datasets", ()))},
             left=[str(atom_type(array)) for array in arrays],
             bytes=sum(array.nbytes for array in arrays),
@@ -179,6 +187,15 @@ class Service:
             datasets=[f"{name}: {repr(data)[1:-1].partition(': ')[2]}" for name, data in site.datasets.items()],
             children=[f"{slot.label}: {'connected' if slot.is_up else 'down'}" for slot in slots],
         )
+
+
+def _action(plan: pb.Plan) -> str | None:
+    if any(step.HasField("store") for step in plan.steps) and not (
+        plan.read.atoms or plan.partial or plan.aggregate.merge
+    ):
+        return "store"
+    goal = plan.WhichOneof("goal")
+    return "map" if goal == "read" and not plan.read.atoms else "aggregate" if goal == "partial" else goal
 
 
 class _Stopping(Unavailable):

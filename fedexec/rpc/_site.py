@@ -19,6 +19,8 @@ from fedexec.rpc._errors import Refused
 from fedexec.rpc._fleet import Fleet
 from fedexec.rpc._memory import MemoryBudget
 from fedexec.rpc._remote import RemoteExecutor
+from fedexec.rpc._shelves import KeepingPlace
+from fedexec.rpc._state_folder import StateFolder
 
 
 @dataclass
@@ -30,9 +32,11 @@ class Site:
     audit_log: Path | None = None
     memory_limit: int | None = None
     children: Fleet | None = None
+    state_dir: Path | None = None
 
     def __post_init__(self) -> None:
         self.memory = MemoryBudget(self.memory_limit)
+        self.state = StateFolder(self.state_dir)
         self.platforms = {jax.export.default_export_platform()}
         self.layout: Layout = ((),) * default_children()
         self.relayed: ComposingExecutor | None = None
@@ -45,6 +49,12 @@ class Site:
             self._append(b"")
         except OSError as error:
             raise DataError(f"Cannot write the audit log {self.audit_log}: {error.strerror}.") from error
+
+    def keepers(self) -> dict[int, KeepingPlace]:
+        """A relay's children, by site."""
+        fleet = self.children
+        slots = enumerate(fleet.slots) if fleet else ()
+        return {site: KeepingPlace(fleet, index) for index, slot in slots for site in slot.sites if fleet}
 
     def audit(self, **facts: Any) -> None:
         """Nothing leaves unless this returns."""

@@ -67,7 +67,7 @@ class Layout(_message.Message):
     def __init__(self, children: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("request", "call", "steps", "aggregate", "read", "describe", "status")
+    __slots__ = ("request", "call", "steps", "aggregate", "read", "describe", "status", "partial", "save", "keep_only")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,9 @@ class Plan(_message.Message):
     READ_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_ONLY_FIELD_NUMBER: _ClassVar[int]
     request: int
     call: int
     steps: _containers.RepeatedCompositeFieldContainer[Step]
@@ -82,10 +85,13 @@ class Plan(_message.Message):
     read: Read
     describe: int
     status: bool
-    def __init__(self, request: _Optional[int] = ..., call: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., aggregate: _Optional[_Union[Aggregate, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., describe: _Optional[int] = ..., status: bool = ...) -> None: ...
+    partial: int
+    save: Save
+    keep_only: Versions
+    def __init__(self, request: _Optional[int] = ..., call: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., aggregate: _Optional[_Union[Aggregate, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., describe: _Optional[int] = ..., status: bool = ..., partial: _Optional[int] = ..., save: _Optional[_Union[Save, _Mapping]] = ..., keep_only: _Optional[_Union[Versions, _Mapping]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "tensor", "rows", "function", "map", "dataset", "derive")
+    __slots__ = ("id", "tensor", "rows", "function", "map", "dataset", "derive", "store")
     ID_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +99,7 @@ class Step(_message.Message):
     MAP_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     DERIVE_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     id: int
     tensor: int
     rows: Rows
@@ -100,7 +107,8 @@ class Step(_message.Message):
     map: Map
     dataset: Dataset
     derive: Derive
-    def __init__(self, id: _Optional[int] = ..., tensor: _Optional[int] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., function: _Optional[_Union[Function, _Mapping]] = ..., map: _Optional[_Union[Map, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ...) -> None: ...
+    store: Store
+    def __init__(self, id: _Optional[int] = ..., tensor: _Optional[int] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., function: _Optional[_Union[Function, _Mapping]] = ..., map: _Optional[_Union[Map, _Mapping]] = ..., dataset: _Optional[_Union[Dataset, _Mapping]] = ..., derive: _Optional[_Union[Derive, _Mapping]] = ..., store: _Optional[_Union[Store, _Mapping]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("tensor", "id")
@@ -169,14 +177,16 @@ class Input(_message.Message):
         lengths: Array
         def __init__(self, rows: _Optional[int] = ..., offsets: _Optional[_Union[Array, _Mapping]] = ..., lengths: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
     class Held(_message.Message):
-        __slots__ = ("id", "atom", "positions")
+        __slots__ = ("id", "atom", "positions", "others")
         ID_FIELD_NUMBER: _ClassVar[int]
         ATOM_FIELD_NUMBER: _ClassVar[int]
         POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        OTHERS_FIELD_NUMBER: _ClassVar[int]
         id: int
         atom: int
         positions: Array
-        def __init__(self, id: _Optional[int] = ..., atom: _Optional[int] = ..., positions: _Optional[_Union[Array, _Mapping]] = ...) -> None: ...
+        others: _containers.RepeatedCompositeFieldContainer[Array]
+        def __init__(self, id: _Optional[int] = ..., atom: _Optional[int] = ..., positions: _Optional[_Union[Array, _Mapping]] = ..., others: _Optional[_Iterable[_Union[Array, _Mapping]]] = ...) -> None: ...
     SHARED_FIELD_NUMBER: _ClassVar[int]
     STACKED_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -188,14 +198,18 @@ class Input(_message.Message):
     def __init__(self, shared: _Optional[_Union[Array, _Mapping]] = ..., stacked: _Optional[_Union[Array, _Mapping]] = ..., sequences: _Optional[_Union[Input.Sequences, _Mapping]] = ..., held: _Optional[_Union[Input.Held, _Mapping]] = ...) -> None: ...
 
 class Map(_message.Message):
-    __slots__ = ("function", "cohort", "inputs")
+    __slots__ = ("function", "cohort", "inputs", "merge", "zero")
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     COHORT_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    MERGE_FIELD_NUMBER: _ClassVar[int]
+    ZERO_FIELD_NUMBER: _ClassVar[int]
     function: int
     cohort: Cohort
     inputs: _containers.RepeatedCompositeFieldContainer[Input]
-    def __init__(self, function: _Optional[int] = ..., cohort: _Optional[_Union[Cohort, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ...) -> None: ...
+    merge: int
+    zero: _containers.RepeatedCompositeFieldContainer[Array]
+    def __init__(self, function: _Optional[int] = ..., cohort: _Optional[_Union[Cohort, _Mapping]] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., merge: _Optional[int] = ..., zero: _Optional[_Iterable[_Union[Array, _Mapping]]] = ...) -> None: ...
 
 class Aggregate(_message.Message):
     __slots__ = ("accumulate", "merge", "zero", "cohort", "inputs", "is_secure")
@@ -247,6 +261,46 @@ class Derive(_message.Message):
     filter: int
     keep: Derive.Keep
     def __init__(self, dataset: _Optional[int] = ..., map: _Optional[int] = ..., filter: _Optional[int] = ..., keep: _Optional[_Union[Derive.Keep, _Mapping]] = ...) -> None: ...
+
+class Store(_message.Message):
+    __slots__ = ("like", "keys", "cohort", "earlier", "inputs", "saved")
+    LIKE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    COHORT_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    like: _containers.RepeatedScalarFieldContainer[int]
+    keys: Array
+    cohort: Cohort
+    earlier: int
+    inputs: _containers.RepeatedCompositeFieldContainer[Input]
+    saved: Version
+    def __init__(self, like: _Optional[_Iterable[int]] = ..., keys: _Optional[_Union[Array, _Mapping]] = ..., cohort: _Optional[_Union[Cohort, _Mapping]] = ..., earlier: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[Input, _Mapping]]] = ..., saved: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
+
+class Version(_message.Message):
+    __slots__ = ("run", "name")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    name: str
+    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Versions(_message.Message):
+    __slots__ = ("run", "names")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, run: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Save(_message.Message):
+    __slots__ = ("store", "version")
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    store: int
+    version: Version
+    def __init__(self, store: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("request", "ids", "warnings", "failure", "description", "status")

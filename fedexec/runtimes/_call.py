@@ -78,8 +78,10 @@ class Call:
 
     def _start(self, instruction: Instruction) -> OwnedId:
         values = [self._operand(operand) for operand in instruction.operands]
+        if instruction.kind is Kind.PART:
+            return self._own(self._executor.create_selection(values[0], instruction.data))
         functions = [self._value(function) for function in instruction.functions]
-        if instruction.kind in (Kind.AGGREGATE, Kind.SECURE_SUM):
+        if instruction.kind in (Kind.AGGREGATE, Kind.MAP_AGGREGATE, Kind.SECURE_SUM):
             arguments = [self._own(self._executor.create_struct(values)), self._value(instruction.data), *functions]
         else:
             arguments = functions + values

@@ -1,0 +1,160 @@
+"""The algorithms that differ from FedAvg by a `Method`. Each takes `fed_avg`'s keywords."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fedexec import language as fx
+from fedexec.aggregators._aggregator import require_count, require_number
+from fedexec.aggregators._mean import divide
+from fedexec.aggregators._updates import cast_like, widened
+from fedexec.language import Tree
+from fedexec.learning._algorithm import Algorithm
+from fedexec.learning._fed_avg import ClientOptimizer, fed_avg
+from fedexec.learning._method import Client, Contribution, Method
+from fedexec.learning._model import Loss, Model
+
+Optimizer: TypeAlias = optax.GradientTransformation
+
+
+def fed_sgd(loss: Loss | Model, server_optimizer: Optimizer, *, batch_size: int = 64, **options: Any) -> Algorithm:
+    """Each client's update is minus the gradient of its mean loss, which it works out `batch_size` rows at a time."""
+    if options.get("personal"):
+        raise fx.FederatedTypeError(
+            "fed_sgd takes no step at the clients, so `personal` would never train.\nUse fed_avg."
+        )
+    options = {"shuffle": False} | options
+    return fed_avg(loss, _SUMMING, server_optimizer, batch_size=batch_size, method=FedSgd(), **options)
+
+
+def fed_prox(
+    loss: Loss | Model,
+    client_optimizer: ClientOptimizer,
+    server_optimizer: Optimizer | None = None,
+    *,
+    mu: float,
+    **options: Any,
+) -> Algorithm:
+    """Clients also descend `mu / 2` times their squared distance from the server's model. `loss` leaves that out."""
+    require_number("mu", mu, "a number of at least 0", lambda x: x >= 0)
+    return fed_avg(loss, client_optimizer, server_optimizer, method=FedProx(float(mu)), **options)
+
+
+def fed_nova(
+    loss: Loss | Model, client_optimizer: ClientOptimizer, server_optimizer: Optimizer | None = None, **options: Any
+) -> Algorithm:
+    """Divides each update by the client's effective number of steps, so that those who take more count no more.
+
+    `client_optimizer` is SGD, with any momentum and weight decay.
+    """
+    return fed_avg(loss, client_optimizer, server_optimizer, method=FedNova(), **options)
+
+
+def scaffold(
+    loss: Loss | Model,
+    client_optimizer: ClientOptimizer,
+    server_optimizer: Optimizer | None = None,
+    *,
+    population: int,
+    **options: Any,
+) -> Algorithm:
+    """Corrects each client's drift with control variates. `population` counts all clients, sampled or not.
+
+    `client_optimizer` is SGD, with any momentum and weight decay.
+    """
+    require_count("population", population)
+    return fed_avg(loss, client_optimizer, server_optimizer, method=Scaffold(int(population)), **options)
+
+
+class FedSgd(Method):
+    def at_client(self, client: Client) -> Contribution:
+        trained = client.train()
+        gradient = divide(trained.local.optimizer_state, trained.local.totals.weight)
+        return trained._replace(update=jax.tree.map(jnp.negative, gradient))
+
+
+def _add_gradients(gradients: Tree, totals: Tree, params: Tree = None, *, weight: jax.Array) -> tuple[Tree, Tree]:
+    return optax.tree.zeros_like(gradients), jax.tree.map(lambda x, g: x + weight * g, totals, gradients)
+
+
+_SUMMING = optax.GradientTransformationExtraArgs(lambda x: widened(optax.tree.zeros_like(x)), _add_gradients)
+
+
+@dataclass(frozen=True)
+class FedProx(Method):
+    mu: float
+
+    def at_client(self, client: Client) -> Contribution:
+        def pulled(gradients: Tree, params: Tree) -> Tree:
+            return jax.tree.map(lambda g, now, start: g + self.mu * (now - start), gradients, params, client.params)
+
+        return client.train(gradient_hook=pulled)
+
+
+class FedNova(Method):
+    message = "step counts"
+
+    def init(self, params: Tree, optimizer: Optimizer) -> tuple[Tree, Tree]:
+        _require_sgd("fed_nova", optimizer, params)
+        return None, None
+
+    def at_client(self, client: Client) -> Contribution:
+        trained = client.train()
+        reach = _reach(client.optimizer, client.params, trained.local.steps)
+        message = optax.tree.scale(trained.weight, reach), trained.weight
+        return trained._replace(update=jax.tree.map(divide, widened(trained.update), reach), message=message)
+
+    def at_server(self, state: Tree, update: Tree, messages: Tree) -> tuple[Tree, Tree]:
+        return state, jax.tree.map(jnp.multiply, update, divide(*messages))
+
+
+@dataclass(frozen=True)
+class Scaffold(Method):
+    population: int
+    message = "control variates"
+
+    def init(self, params: Tree, optimizer: Optimizer) -> tuple[Tree, Tree]:
+        _require_sgd("scaffold", optimizer, params)
+        zeros = widened(optax.tree.zeros_like(params))
+        return zeros, zeros
+
+    def at_client(self, client: Client) -> Contribution:
+        correction = cast_like(optax.tree.sub(client.server_state, client.state), client.params)
+        trained = client.train(gradient_hook=lambda gradients, params: optax.tree.add(gradients, correction))
+
+        def change(control: jax.Array, update: jax.Array, reach: jax.Array) -> jax.Array:
+            return jnp.where(reach != 0, -control - update * (1 / reach), 0)
+
+        reach = _reach(client.optimizer, client.params, trained.local.steps)
+        changes = jax.tree.map(change, client.server_state, trained.update, reach)
+        return trained._replace(state=optax.tree.add(client.state, changes), message=(changes, jnp.int32(1)))
+
+    def at_server(self, state: Tree, update: Tree, messages: Tree) -> tuple[Tree, Tree]:
+        changes, clients = messages
+        fx.check(clients <= self.population, "A round has more clients than scaffold's `population`. Pass len(data)")
+        return jax.tree.map(lambda control, change: control + change / self.population, state, changes), update
+
+
+def _reach(optimizer: Optimizer, params: Tree, steps: Any, gradient: float = 1.0) -> Tree:
+    """How far each leaf moves in `steps` steps against a constant gradient. For plain SGD, that is steps times rate."""
+    origin = jax.tree.map(lambda leaf: jnp.zeros((1,) * leaf.ndim, jnp.float32), params)
+
+    def advance(index: jax.Array, carry: Tree) -> Tree:
+        moved, state = carry
+        move, state = optimizer.update(optax.tree.full_like(origin, gradient), state, origin)
+        return cast_like(optax.tree.sub(moved, move), origin), state
+
+    return jax.tree.map(jnp.sum, jax.lax.fori_loop(0, steps, advance, (origin, optimizer.init(origin)))[0])
+
+
+def _require_sgd(name: str, optimizer: Optimizer, params: Tree) -> None:
+    probe = jax.jit(lambda gradient: jnp.stack(jax.tree.leaves(_reach(optimizer, params, 3, gradient))) / gradient)
+    if not np.allclose(probe(2.0**-20), probe(2.0**20), rtol=1e-3, atol=0):
+        raise fx.FederatedTypeError(
+            f"{name} reads gradients off the clients' updates, so their steps must be proportional to them.\n"
+            "Give the clients optax.sgd, with any momentum and weight decay. Adam and the like can go to the server."
+        )
