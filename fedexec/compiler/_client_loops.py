@@ -1,4 +1,4 @@
-"""Runs a local function over a share of clients, one client at a time, in one XLA call.
+"""Runs a local function over a share of clients, one client at a time, as a rule in one XLA call.
 
 The number of clients is a run-time value, and the arrays are padded to a capacity, so a new cohort rarely compiles.
 """
@@ -21,6 +21,7 @@ from fedexec.language._clients import ClientValues
 from fedexec.language._cohort import Cohort
 from fedexec.language._columns import Local, Ragged, Rows, Stacked
 from fedexec.language._errors import ExecutionError
+from fedexec.language._listed import Listed
 from fedexec.language._local import as_result
 from fedexec.language._pinned import fetched
 from fedexec.language._sequence import Stored, is_sequence
@@ -29,6 +30,10 @@ from fedexec.language._types import AtomType, MemberType, SequenceType, atom_typ
 _BLOCK = 64
 """A fold accumulates this many clients from zero, merges this many such blocks, and so on up. One running sum of a
 million float32 values is 1% off; these blocks keep it within 1e-5."""
+
+_SMALLEST_CHUNKED, _CHUNK_BYTES = 128 << 10, 16 << 20
+"""Large results are made a few clients at a time. That needs little padding, and the allocator recycles the buffers,
+where one array for all clients would fault in fresh pages in every call."""
 
 
 class Cancellation:
@@ -82,7 +87,12 @@ class ClientLoop:
         if self.keeps:
             atoms = result.atoms[len(arguments[0]) :]
             result = MemberType(jax.tree.structure((0,) * len(atoms)), atoms)
-        capacity = bucket(count, sum(column.item_bytes for column in columns) + result.nbytes + 4)
+        client_bytes = sum(column.item_bytes for column in columns) + result.nbytes + 4
+        capacity = bucket(count, client_bytes)
+        if result.nbytes >= _SMALLEST_CHUNKED and result.tensors == result.atoms:
+            capacity = min(max(_CHUNK_BYTES // client_bytes, 1), _BLOCK)
+            if count > capacity:
+                return self._map_in_chunks(device, arguments, capacity)
         loops = _levels(capacity) if self.keeps else 1
         # How many rows the clients return is known only afterwards. Guess, and run again if they did not fit.
         given = [int(column.lengths.sum()) + count for column in columns if isinstance(column, Ragged)]
@@ -99,6 +109,26 @@ class ClientLoop:
             if all(rows[index] + atom.capacity <= room[index] for index, atom in sequences.items()):
                 values = ClientValues(result.structure, [_column(output, count) for output in outputs], self.cohort)
                 return (state, values) if self.keeps else values
+
+    def _map_in_chunks(self, device: Device, arguments: Tree, size: int) -> Tree:
+        """Each chunk is at most one block, so it can go on from the state that the last one left."""
+        zero = state = arguments[:1] if self.keeps else ()
+        leaves, structure = jax.tree.flatten(arguments[len(zero) :])
+        merged, results = list[Tree](), []
+        for start in range(0, self.cohort.count, size):
+            clients = slice(start, start + size)
+            cohort = self.cohort.take(clients)
+            own = [leaf.share(clients, cohort) if isinstance(leaf, ClientValues) else leaf for leaf in leaves]
+            result = dataclasses.replace(self, cohort=cohort).run(device, *state, *jax.tree.unflatten(structure, own))
+            state, values = (result[:1], result[1]) if self.keeps else ((), result)
+            results.append(ClientValues(values.structure, map(Listed.copy_of, values.columns), cohort))
+            if self.merge and (len(results) % (_BLOCK // size) == 0 or start + size >= self.cohort.count):
+                merged, state = (
+                    [device.run(self.merge, None, self.merge, *merged, *state) if merged else state[0]],
+                    zero,
+                )
+        values = ClientValues.concatenate(results, self.cohort)
+        return (*merged, values) if self.keeps else values
 
     def _result_type(self, arguments: Tree) -> MemberType:
         leaves, structure = flatten(arguments)

@@ -19,6 +19,12 @@ class Listed(Stacked):
     def __init__(self, arrays: abc.Sequence[HostArray], like: Stacked) -> None:
         vars(self).update(arrays=arrays, like=like, key_dtype=like.key_dtype)
 
+    @classmethod
+    def copy_of(cls, column: Any) -> "Listed":
+        """With each client's array in memory of its own: a view would keep its whole cohort's values alive."""
+        members = column.raw_members()
+        return cls([x if _is_own(x) else read_only(np.array(x)) for x in members], like_of(column))
+
     @cached_property
     def data(self) -> HostArray:
         return self._filled(len(self.arrays))
@@ -38,6 +44,11 @@ class Listed(Stacked):
     def raw_members(self) -> abc.Sequence[HostArray]:
         return self.arrays
 
+    def member(self, index: Any) -> Any:
+        if index is ...:
+            return super().member(index)
+        return Stacked(self.arrays[index][None], self.key_dtype).member(0)
+
     def take(self, positions: slice | HostArray) -> "Listed":
         arrays = self.arrays
         return Listed(arrays[positions] if isinstance(positions, slice) else [arrays[i] for i in positions], self.like)
@@ -53,6 +64,10 @@ class Listed(Stacked):
         for position, array in enumerate(self.arrays):
             data[position] = array
         return read_only(data)
+
+
+def _is_own(array: Any) -> bool:
+    return type(array) is np.ndarray and array.base is None and not array.flags.writeable
 
 
 def like_of(column: Stacked) -> Stacked:

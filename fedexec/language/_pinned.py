@@ -16,8 +16,6 @@ from fedexec.language._types import AtomType, canonical
 ANYWHERE = -1
 """The home of a client whose value is in this process, beside others that are on workers."""
 
-_SMALLEST_LISTED = 64 << 10  # bytes for each client, from which a copy costs more than Python's work for the client
-
 
 class Shelf(Protocol):
     """One version of one worker's part of a store."""
@@ -128,7 +126,7 @@ def fetched(column: Column) -> Local:
 def concatenate(parts: abc.Sequence[Any]) -> Column:
     # Beside pinned parts, a plain one is the empty share of a child that holds nothing.
     parts = [part for part in parts if isinstance(part, Pinned)] or parts
-    if isinstance(parts[0], Stacked) and parts[0].item_bytes >= _SMALLEST_LISTED:
+    if any(isinstance(part, Listed) for part in parts):
         return Listed([member for part in parts for member in part.raw_members()], like_of(parts[0]))
     column: Column = parts[0].concatenate(parts)
     return column

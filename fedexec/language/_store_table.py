@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from rpds import HashTrieMap
 
-from fedexec.language._arrays import HostArray, read_only
+from fedexec.language._arrays import HostArray
 from fedexec.language._clients import at_clients
 from fedexec.language._cohort import ClientId
 from fedexec.language._columns import Local, Ragged, Rows, Stacked, raw_arrays
@@ -130,10 +130,10 @@ def atom_of(entry: Any, atom: int) -> Any:
 
 
 def detached(column: Local) -> list[Any]:
-    """Each client's atom, copied: a view would keep its whole cohort's values alive."""
+    """Each client's atom, in memory of its own."""
     if isinstance(column, Ragged):
         return [sequence(column.member(position).rows) for position in range(column.count)]
-    return [read_only(np.array(member)) for member in column.raw_members()]
+    return list(Listed.copy_of(column).arrays)
 
 
 def for_each(action: Callable[[Keeper], Any], keepers: list[Keeper]) -> dict[Keeper, Any]:
