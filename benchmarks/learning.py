@@ -1,6 +1,7 @@
 """What each algorithm and aggregator costs beside FedAvg, on the MLP job. Usage: learning.py [NAME...]
 
-All take turns in one process, round by round. A ratio is the median over the rounds after the first, with their range.
+All take turns in one process, in a new order each round.
+A ratio is the median over the rounds after the first, with their range.
 """
 
 import sys
@@ -55,7 +56,7 @@ def steps(names):
     states, seconds = {name: CONTENDERS[name].init(job.weights()) for name in names}, {name: [] for name in names}
     for index in range(ROUNDS):
         cohort = data.select(job.sample(index, len(data)))
-        for name in names:
+        for name in np.random.default_rng(index).permutation(names).tolist():
             started = time.perf_counter()
             states[name], _ = CONTENDERS[name].step(states[name], cohort)
             seconds[name].append(time.perf_counter() - started)

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from fedexec import aggregators, data, executors
+from fedexec import aggregators, analytics, data, executors
 from fedexec._version import __version__
 from fedexec.language import (
     CLIENTS,
@@ -79,6 +79,7 @@ __all__ = [
     "WorkerWarning",
     "__version__",
     "aggregators",
+    "analytics",
     "at_clients",
     "check",
     "compose",

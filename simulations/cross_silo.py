@@ -10,7 +10,6 @@ import click
 import jax.numpy as jnp
 import numpy as np
 import optax
-from tqdm import trange
 
 import fedexec as fx
 
@@ -50,8 +49,7 @@ def train(runtime, rounds):
     model = fx.learning.Model(classify)
     algorithm = fx.learning.fed_avg(model, optax.sgd(0.05), batch_size=32)
     state = algorithm.init({"weights": jnp.zeros((FEATURES, CLASSES)), "bias": jnp.zeros(CLASSES)})
-    for _ in trange(rounds, desc="training", unit="round"):
-        state, _ = algorithm.step(state, training.all())
+    state, _ = fx.learning.train(algorithm, state, training, rounds)
     click.echo(f"held-out accuracy: {fx.learning.evaluate(model, state, held_out.all())['accuracy']:.1%}")
     click.echo(f"bytes that left the sites: {runtime.stats()['bytes_received']:,}")
 

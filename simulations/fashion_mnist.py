@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from tqdm import trange
 
 import fedexec as fx
 
@@ -17,6 +16,10 @@ DEBIAN_FOLDER = "/usr/share/datasets/fashion-mnist"
 HOW_TO_GET = """On Debian or Ubuntu: sudo apt-get install dataset-fashion-mnist
 Elsewhere: download the four *-ubyte.gz files from https://github.com/zalandoresearch/fashion-mnist
 and name their folder with --data."""
+
+data_option = click.option(
+    "--data", type=Path, default=os.environ.get("FASHION_MNIST", DEBIAN_FOLDER), help="The IDX files' folder."
+)
 
 KERNELS = {
     "mlp": [(784, 200), (200, 200), (200, 10)],
@@ -57,9 +60,7 @@ def classify(layers, model_state, batch, key, *, training):
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--model", type=click.Choice(list(KERNELS)), default="cnn")
-@click.option(
-    "--data", type=Path, default=os.environ.get("FASHION_MNIST", DEBIAN_FOLDER), help="The IDX files' folder."
-)
+@data_option
 @click.option("--rounds", type=click.IntRange(min=1), default=100)
 @click.option("--clients-per-round", type=click.IntRange(1, 100), default=10)
 @click.option("--alpha", type=float, default=0.5, help="The smaller, the more the clients' labels differ.")
@@ -76,11 +77,7 @@ def main(model, data, rounds, clients_per_round, alpha, seed):
     server = optax.sgd(optax.cosine_decay_schedule(1.0, rounds), momentum=0.7)
     algorithm = fx.learning.fed_avg(classifier, optax.sgd(0.05), server, batch_size=20)
     state = algorithm.init(initial_layers(KERNELS[model], seed), seed=seed)
-    sampler = np.random.default_rng(seed)
-    with trange(rounds, desc=model, unit="round") as progress:
-        for _ in progress:
-            state, metrics = algorithm.step(state, train.sample(clients_per_round, sampler))
-            progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+    state, _ = fx.learning.train(algorithm, state, train, rounds, clients_per_round, seed=seed)
     click.echo(f"test accuracy: {fx.learning.evaluate(classifier, state, test.all())['accuracy']:.2%}")
 
 

@@ -1,6 +1,5 @@
 """NIID-Bench on Fashion-MNIST: LeNet, 10 clients, and 50 rounds of 10 epochs. Prints the best test accuracy."""
 
-import os
 import time
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from fashion_mnist import DEBIAN_FOLDER, read
+from fashion_mnist import data_option, read
 from jax import lax
 
 import fedexec as fx
@@ -75,9 +74,7 @@ def lenet(layers, model_state, batch, key, *, training):
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--algorithm", type=click.Choice(list(ALGORITHMS)), default="fedavg")
 @click.option("--split", type=click.Choice(["iid", "dirichlet"]), default="dirichlet", help="Its alpha is 0.5.")
-@click.option(
-    "--data", type=Path, default=os.environ.get("FASHION_MNIST", DEBIAN_FOLDER), help="The IDX files' folder."
-)
+@data_option
 @click.option("--rounds", type=click.IntRange(min=1), default=50)
 @click.option("--epochs", type=click.IntRange(min=1), default=10)
 @click.option("--seed", type=click.IntRange(min=0), default=42)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import fedexec as fx
+from tests.regression import DATA, SITES, held, site
 from tests.support import STACKS, eventually
 from tests.workers import Workers, addresses
 
@@ -47,6 +48,25 @@ def pair():
 def remote(pair):
     with leaking_nothing(lambda: fx.remote(addresses(*pair))) as runtime:
         yield runtime
+
+
+@pytest.fixture(scope="session")
+def holders(tmp_path_factory):
+    """Two workers that hold the regression task and allow everything, and that no test may harm."""
+    folder = tmp_path_factory.mktemp("holders")
+    with Workers() as start:
+        yield [start(*site(folder, name), "--allow-collect", "--state-dir", folder / name) for name in SITES]
+
+
+@pytest.fixture(params=["local", "held"])
+def data(request):
+    """The regression task, with a runtime entered: in this process, or on the workers that hold it."""
+    if request.param == "local":
+        with leaking_nothing(STACKS["two children"]):
+            yield DATA
+    else:
+        with fx.remote(addresses(*request.getfixturevalue("holders"))) as runtime:
+            yield held(runtime)
 
 
 @pytest.fixture

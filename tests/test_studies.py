@@ -1,5 +1,6 @@
 """The simulations and the benchmark jobs, on the real Fashion-MNIST."""
 
+import importlib
 import json
 import os
 import re
@@ -7,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from jax import lax
 
 ROOT = Path(__file__).parents[1]
 FOLDER = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -49,3 +52,37 @@ def test_the_benchmark_jobs_end_at_the_peers_weights(job, moved):
     done = script("benchmarks/run_fedexec.py", job)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["moved"] == pytest.approx(moved, rel=0.005)
+
+
+@needs_data
+@pytest.mark.slow
+def test_robust_aggregators_withstand_the_attack(tmp_path):
+    done = script("simulations/robustness.py", "--rounds", "8", "--output", tmp_path / "plot.png")
+    accuracy = {name: float(share) for name, share in re.findall(r"(.+): ([\d.]+)%", done.stdout)}
+    assert accuracy.pop("mean") < 20, done.stderr
+    assert (len(accuracy), min(accuracy.values()) > 70, (tmp_path / "plot.png").exists()) == (4, True, True)
+
+
+@needs_data
+@pytest.mark.slow
+def test_accuracy_falls_with_epsilon(tmp_path):
+    options = "--rounds", "30", "--epsilon", "0.02", "--epsilon", "4", "--output", tmp_path / "plot.png"
+    done = script("simulations/private.py", *options)
+    plain, strict, loose = map(float, re.findall(r": ([\d.]+)%", done.stdout))
+    assert strict + 10 < loose > plain - 5
+    assert (tmp_path / "plot.png").exists()
+
+
+@needs_data
+@pytest.mark.slow
+def test_niid_bench_starts_to_learn():
+    done = script("simulations/niid_bench.py", "--split", "iid", "--rounds", "3", "--epochs", "1")
+    assert float(re.search(r"accuracy ([\d.]+)%", done.stdout)[1]) > 50
+
+
+def test_the_banded_convolution_of_niid_bench(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "simulations")
+    random = np.random.default_rng(0)
+    images, kernel = (random.integers(-3, 4, shape).astype("f4") for shape in [(2, 9, 12, 3), (4, 5, 3, 6)])
+    expected = lax.conv_general_dilated(images, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    np.testing.assert_array_equal(importlib.import_module("niid_bench").convolve(images, kernel), expected)

@@ -6,6 +6,7 @@ import click
 
 import fedexec as fx
 from fedexec.cli._certs import certs
+from fedexec.cli._plot import plot
 from fedexec.cli._simulate import simulate
 from fedexec.cli._status import status
 from fedexec.cli._worker import worker
@@ -29,5 +30,5 @@ def main() -> None:
     """A federated computation runtime on JAX."""
 
 
-for command in (certs, simulate, status, worker):
+for command in (certs, plot, simulate, status, worker):
     main.add_command(command)

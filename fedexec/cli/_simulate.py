@@ -7,8 +7,6 @@ from typing import Any
 import click
 import jax
 import jax.numpy as jnp
-import numpy as np
-from tqdm import trange
 
 import fedexec as fx
 
@@ -42,11 +40,7 @@ def simulate(rounds: int, clients: int, clients_per_round: int | None, learning_
     model = fx.learning.Model(apply)
     algorithm = fx.learning.fed_avg(model, optax.sgd(learning_rate), batch_size=10)
     state = algorithm.init({"weights": jnp.zeros((60, 10)), "bias": jnp.zeros(10)}, seed=seed)
-    sampler = np.random.default_rng(seed)
-    with trange(rounds, desc="training", unit="round") as progress:
-        for _ in progress:
-            state, metrics = algorithm.step(state, train.sample(cohort_size, sampler))
-            progress.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+    state, _ = fx.learning.train(algorithm, state, train, rounds, cohort_size, seed=seed)
     scores = fx.learning.evaluate(model, state, test.all())
     click.echo(f"{rounds} rounds in {time.perf_counter() - started:.1f} s")
     click.echo(

@@ -112,15 +112,15 @@ class ClientLoop:
 
     def _map_in_chunks(self, device: Device, arguments: Tree, size: int) -> Tree:
         """Each chunk is at most one block, so it can go on from the state that the last one left."""
-        zero = state = arguments[:1] if self.keeps else ()
+        zero: Tree = arguments[:1] if self.keeps else ()
         leaves, structure = jax.tree.flatten(arguments[len(zero) :])
-        merged, results = list[Tree](), []
+        state, merged, results = zero, list[Tree](), []
         for start in range(0, self.cohort.count, size):
             clients = slice(start, start + size)
             cohort = self.cohort.take(clients)
             own = [leaf.share(clients, cohort) if isinstance(leaf, ClientValues) else leaf for leaf in leaves]
             result = dataclasses.replace(self, cohort=cohort).run(device, *state, *jax.tree.unflatten(structure, own))
-            state, values = (result[:1], result[1]) if self.keeps else ((), result)
+            *state, values = result if self.keeps else [result]
             results.append(ClientValues(values.structure, map(Listed.copy_of, values.columns), cohort))
             if self.merge and (len(results) % (_BLOCK // size) == 0 or start + size >= self.cohort.count):
                 merged, state = (

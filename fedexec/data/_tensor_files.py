@@ -56,6 +56,11 @@ def read_tensors(path: Path) -> tuple[Any, list[HostArray]]:
     raise DataError(f"{path} has format {metadata['fedexec']}, and this fedexec reads up to {FORMAT}.\nUpgrade it.")
 
 
+def leftovers(folder: Path) -> list[Path]:
+    """Of writes that were killed. Newer versions of safetensors make a temporary file of their own."""
+    return [*folder.glob("*.partial"), *folder.glob(".tmp*")]
+
+
 def sync(path: Path) -> None:
     """Makes a file's contents, or a folder's names, outlast a power cut."""
     if os.name == "nt" and path.is_dir():

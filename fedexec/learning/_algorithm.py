@@ -51,6 +51,9 @@ class State:
     personal: fx.ClientStore | None = None
     """Each client's own parameters, by path. `params` keeps their initial values."""
 
+    def replace(self, **fields: Any) -> "State":
+        return replace(self, **fields)
+
     def packed(self) -> "State":
         """What changes at the server, with static leaves hidden so that a computation can take it."""
         params, model_state = Arrays.of(self.params), Arrays.of(self.model_state)

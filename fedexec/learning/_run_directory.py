@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from fedexec import language as fx
-from fedexec.data._tensor_files import sync, write_tensors
+from fedexec.data._tensor_files import leftovers, sync, write_tensors
 from fedexec.language import Tree
 from fedexec.learning import _checkpoints, _saved_state
 from fedexec.learning._algorithm import State
@@ -104,7 +104,7 @@ class RunDirectory:
         write_tensors(path, manifest | described, arrays)
         sync(self.path)
         self._last = path, versions
-        for old in {*_checkpoints.listed(self.path), *path.parent.glob("*.partial")} - {path, previous}:
+        for old in {*_checkpoints.listed(self.path), *leftovers(path.parent)} - {path, previous}:
             os.unlink(old)
         if self._on_workers:
             fx.ClientStore.keep_only(self._run, earlier + versions, self._population)

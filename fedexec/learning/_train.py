@@ -103,7 +103,7 @@ def train(
             run.begin()
 
         bar = stack.enter_context(
-            tqdm(total=rounds, initial=number, unit="round", mininterval=0.5, disable=not progress)
+            _Bar(total=rounds, initial=number, unit="round", mininterval=0.5, miniters=1, disable=not progress)
         )
         shown, due, is_last = dict[str, str](), 0.0, number == rounds
         while not is_last:
@@ -128,6 +128,10 @@ def train(
             for callback in callbacks:
                 callback(state, dict(history[-1]))
     return state, history
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # or it would leave a thread behind
 
 
 _SHOWN = ("loss", "eval_loss", "eval_accuracy", "epsilon")

@@ -110,7 +110,7 @@ class Atom:
         """Whether it derives from data that the worker holds."""
         if isinstance(self.source, HeldAtom) and isinstance(self.source.value, Mapped):
             return self.source.value.private[self.source.atom]
-        return isinstance(self.source, Pinned) and bool(np.any(self.source.homes != ANYWHERE))
+        return isinstance(self.source, Pinned)
 
     def write(self, writer: PlanWriter) -> pb.Input:
         match self.source:

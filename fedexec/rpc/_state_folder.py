@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from fedexec.data._tensor_files import read_tensors, sync, write_tensors
+from fedexec.data._tensor_files import leftovers, read_tensors, sync, write_tensors
 from fedexec.language._arrays import HostArray
 from fedexec.language._errors import DataError
 from fedexec.rpc import _wire_pb2 as pb
@@ -33,7 +33,7 @@ class StateFolder:
         return read_tensors(self._file(version))
 
     def keep_only(self, run: str, names: Collection[str]) -> None:
-        for file in self._folder(run).glob("*.safetensors*"):
+        for file in [*self._folder(run).glob("*.safetensors"), *leftovers(self._folder(run))]:
             if file.name.partition(".")[0] not in names:
                 file.unlink(missing_ok=True)
 
