@@ -18,7 +18,7 @@ CLIENTS, HOSTILE = 50, 10
 class Attack(fx.learning.Method):
     """A client's state says whether it is hostile."""
 
-    def init(self, params, optimizer):
+    def init(self, params):
         return None, jnp.asarray(False)
 
     def at_client(self, client):

@@ -16,7 +16,8 @@ class Privacy:
     noise_multiplier: float | None
     """None if `draw` must be given one, as its keyword `noise_multiplier`."""
     expected_clients: float
-    is_seeded: bool = False
+    seed: int | None = None
+    """If there is one, there is no guarantee, and `draw` also takes the `round`."""
     exact_metrics: bool = False
 
 

@@ -1,5 +1,6 @@
 """The mean under client-level differential privacy."""
 
+import itertools
 import secrets
 from typing import Any
 
@@ -48,15 +49,16 @@ def dp_mean(
     if seed is not None:
         require_count("seed", seed, 0)
     multiplier = None if noise_multiplier is None else float(noise_multiplier)
-    clients, seeded = float(expected_clients), None if seed is None else np.random.default_rng(seed)
+    clients, draws = float(expected_clients), itertools.count()
 
-    def draw(update_like: Tree, noise_multiplier: float | None = multiplier) -> Tree:
+    def draw(update_like: Tree, noise_multiplier: float | None = multiplier, round: int | None = None) -> Tree:
         """The noise of the sum in units of the norm, and that of the count."""
         if noise_multiplier is None:
             raise fx.DataError(
                 "This dp_mean has no `noise_multiplier`.\nGive it one, or call train(..., target_epsilon=...)."
             )
-        random = seeded or np.random.default_rng(secrets.randbits(256))
+        entropy = secrets.randbits(256) if seed is None else [seed, next(draws) if round is None else round]
+        random = np.random.default_rng(entropy)
         of_sum, of_count = _divided(noise_multiplier, clients) if adaptive else (noise_multiplier, 0.0)
         return jax.tree.map(lambda leaf: _normal(random, of_sum, leaf), update_like), random.normal(0, of_count)
 
@@ -81,7 +83,7 @@ def dp_mean(
         new_limit, update = fx.federated_map(release, limit, sums, drawn)
         return new_limit, update, {"clip_norm": limit} if adaptive else {}
 
-    privacy = Privacy(multiplier, clients, is_seeded=seed is not None, exact_metrics=bool(exact_metrics))
+    privacy = Privacy(multiplier, clients, None if seed is None else int(seed), bool(exact_metrics))
     return Aggregator(lambda like: jnp.float32(clip_norm), step, draw, weighted=False, privacy=privacy)
 
 

@@ -37,6 +37,10 @@ def _histogram(values: Tree, *, edges: tuple[float, ...], of: RowFunction) -> Tr
 
     def add(counts: jax.Array, table: jax.Array) -> jax.Array:
         limits = np.array(edges, table.dtype)
+        if not np.all(limits[1:] > limits[:-1]):
+            raise fx.DataError(
+                f"Some edges of the histogram are equal in {table.dtype}.\nSubtract an offset with `of=`."
+            )
         places = jnp.searchsorted(limits[1:-1], table, "right", method=search_method(bins))
         is_inside = (table >= limits[0]) & (table <= limits[-1])
         return counts.at[np.arange(table.shape[1]), places].add(is_inside.astype(jnp.int32))

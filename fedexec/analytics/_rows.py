@@ -15,6 +15,7 @@ RowFunction = Callable[[Tree], Tree] | None
 
 _BATCH_VALUES, _MOST_BATCH_ROWS = 8192, 256
 _MOST_COUNTERS = 1 << 26
+_ROUNDED = "Large integers are rounded to floats for this statistic. Subtract an offset with `of=`, or turn x64 mode on"
 
 
 class Columns:
@@ -47,6 +48,9 @@ class Columns:
 
             def add_batch(states: list[Any], batch: fx.Batch) -> list[Any]:
                 leaves = jax.tree.leaves(jax.vmap(self._of)(batch.rows))
+                for leaf, dtype in zip(leaves, self.dtypes, strict=True):
+                    if leaf.dtype.kind in "iu" and leaf.dtype.itemsize >= 4:
+                        fx.check(leaf.astype(dtype).astype(leaf.dtype) == leaf, _ROUNDED, warn=True)
                 tables = [
                     jnp.where(batch.mask[:, None], jnp.asarray(leaf, dtype).reshape(len(batch.mask), width), jnp.nan)
                     for leaf, dtype, width in zip(leaves, self.dtypes, self.widths, strict=True)

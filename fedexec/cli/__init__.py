@@ -6,9 +6,11 @@ import click
 
 import fedexec as fx
 from fedexec.cli._certs import certs
+from fedexec.cli._inspect import inspect
 from fedexec.cli._plot import plot
 from fedexec.cli._simulate import simulate
 from fedexec.cli._status import status
+from fedexec.cli._train import train
 from fedexec.cli._worker import worker
 
 
@@ -30,5 +32,5 @@ def main() -> None:
     """A federated computation runtime on JAX."""
 
 
-for command in (certs, plot, simulate, status, worker):
+for command in (certs, inspect, plot, simulate, status, train, worker):
     main.add_command(command)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import fedexec as fx
+from fedexec.cli._drawing import drawing
 
 _NOT_CURVES = ("round", "examples", "clients", "dropped_clients", "delta", "noise_multiplier", "eval_examples")
 _MOST_PANELS = 12
@@ -18,24 +19,21 @@ _MOST_PANELS = 12
 @click.option("--output", "-o", type=Path, default="curves.png", show_default=True, help="A .png, .svg or .pdf file.")
 def plot(runs: tuple[Path, ...], metrics: tuple[str, ...], output: Path) -> None:
     """Draw metrics by round, with a panel for each metric and a curve for each of the directories RUNS."""
-    try:
-        from matplotlib import rc_context
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise click.ClickException("Plotting needs an extra. Install it: pip install 'fedexec[plot]'") from None
-
     curves = {run: _curves(fx.learning.load_history(run.parent if run.is_file() else run)) for run in runs}
     known = list(dict.fromkeys(name for own in curves.values() for name in own))
     if unknown := [name for name in metrics if name not in known]:
         raise click.BadParameter(f"no run has {unknown[0]!r}. They have: {', '.join(known)}", param_hint="--metric")
     if not known:
         raise click.ClickException("These runs have no finished round yet.")
-    names = list(metrics) or [name for name in known if name not in _NOT_CURVES][:_MOST_PANELS] or known
+    names = list(metrics) or [name for name in known if name not in _NOT_CURVES] or known
+    if not metrics and len(names) > _MOST_PANELS:
+        click.echo(f"left out, unless named with --metric: {', '.join(names[_MOST_PANELS:])}")
+        names = names[:_MOST_PANELS]
 
     columns = min(len(names), 3)
     rows = -(-len(names) // columns)
-    with rc_context({"text.parse_math": False}):
-        figure, lines = Figure((4.5 * columns, 3.4 * rows + 0.4), layout="constrained"), {}
+    with drawing(output, (4.5 * columns, 3.4 * rows + 0.4)) as figure:
+        lines = {}
         for index, name in enumerate(names, 1):
             axes = figure.add_subplot(rows, columns, index, title=name, xlabel="round")
             axes.locator_params("x", integer=True)
@@ -44,11 +42,6 @@ def plot(runs: tuple[Path, ...], metrics: tuple[str, ...], output: Path) -> None
                     style = ".-" if len(points) < 50 else "-"
                     (lines[run],) = axes.plot(list(points), list(points.values()), style, color=f"C{colour}")
         figure.legend(list(lines.values()), list(map(str, lines)), loc="outside lower center", ncols=columns)
-        try:
-            figure.savefig(output, dpi=120, format=output.suffix[1:] or "png")
-        except (OSError, ValueError) as error:
-            raise click.ClickException(f"Cannot write {output}: {error}") from error
-    click.echo(f"wrote {output}")
 
 
 def _curves(history: list[dict[str, Any]]) -> dict[str, dict[int, float]]:

@@ -11,22 +11,22 @@ from types import FrameType
 
 import click
 
-import fedexec as fx
+from fedexec.cli._reading import Reading, reading_options
+from fedexec.data._schema import read_schema
 from fedexec.executors._stacks import usable_cores
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
-@click.command(epilog="Example: fedexec worker --listen 127.0.0.1:7001 --name oslo --data visits=oslo.npz")
+@click.command(epilog="Example: fedexec worker --listen 127.0.0.1:7001 --name oslo --data visits=oslo.csv")
 @click.option("--listen", metavar="HOST:PORT", help="Wait for coordinators here. Port 0 picks a free one.")
 @click.option(
     "--connect", metavar="[NAME@]HOST:PORT", help="Dial a coordinator instead, and again whenever it is lost."
 )
 @click.option("--name", help="With --credentials it is the certificate's. Without either, one is made up.")
 @click.option("--credentials", type=_FOLDER, help="This party's folder from `fedexec certs`. Not needed on loopback.")
-@click.option("--data", multiple=True, metavar="NAME=PATH", help="Hold an .npz file as a dataset. May be repeated.")
-@click.option("--client-column", metavar="COLUMN", help="Whose each row is. Without it, a file is one client.")
-@click.option("--columns", multiple=True, metavar="A,B", help="Load only these columns.")
+@click.option("--data", multiple=True, metavar="NAME=PATH", help="Hold a file or folder as a dataset. May be repeated.")
+@reading_options
 @click.option("--allow-collect", is_flag=True, help="Let single clients' values leave, and not only aggregates.")
 @click.option("--state-dir", type=click.Path(path_type=Path), help="Save its clients' state here, for checkpoints.")
 @click.option("--audit-log", type=click.Path(path_type=Path), help="Append who ran what, and what left, as JSON lines.")
@@ -45,8 +45,7 @@ def worker(
     name: str | None,
     credentials: Path | None,
     data: tuple[str, ...],
-    client_column: str | None,
-    columns: tuple[str, ...],
+    reading: Reading,
     allow_collect: bool,
     state_dir: Path | None,
     audit_log: Path | None,
@@ -60,8 +59,8 @@ def worker(
         raise click.UsageError("Give exactly one of --listen and --connect.")
     if child and data:
         raise click.UsageError("A relay holds no data. Put the file on a worker, and add that as a --child.")
-    if not data and (columns or client_column):
-        raise click.UsageError("--columns and --client-column need --data.")
+    if not data and any(vars(reading).values()):
+        raise click.UsageError("--columns, --client-column, --schema and --split need --data.")
     paths = dict(_named_path(pair) for pair in data)
     if len(paths) < len(data):
         raise click.BadParameter("two datasets have the same name.", param_hint="--data")
@@ -71,14 +70,15 @@ def worker(
 
     party = rpc.Credentials(credentials)
     process = rpc.Worker(rpc.Address.parse(listen or connect), party, name, is_relay=bool(child))
-    wanted = [column.strip() for group in columns for column in group.split(",")] or None
+    schema = read_schema(reading.schema) if reading.schema else {}
     site = rpc.Site(
-        {key: fx.data.load(path, client_column, wanted, client_id=process.name) for key, path in paths.items()},
+        {key: reading.load(path, process.name) for key, path in paths.items()},
         allow_collect,
         audit_log,
         (max_memory and int(max_memory * 2**30)) or None,
         rpc.dial_workers(list(map(rpc.Address.parse, child)), party) if child else None,
         state_dir,
+        [name for name, column in schema.items() if "categories" in column],
     )
 
     gc.freeze()  # so that collections do not keep walking over JAX and the datasets

@@ -1,5 +1,6 @@
 """`FederatedDataset`: a population of clients, with all rows in one buffer. A cohort is only an index into it."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
@@ -7,6 +8,7 @@ from typing import Any, Literal, NoReturn, Self
 import jax
 import numpy as np
 
+from fedexec.data._schema import Schema
 from fedexec.data._seeds import generator
 from fedexec.language._arrays import HostArray, Tree, enter
 from fedexec.language._clients import ClientValues, at_clients
@@ -26,6 +28,9 @@ RowFunction = Callable[[Tree], Tree]
 class FederatedDataset:
     """Rows by client id, from `{id: rows}`. The rows are a pytree of arrays with a leading row axis, and are copied."""
 
+    schema: Schema | None = None
+    """For a table: each column's type and categories. `map` drops it."""
+
     def __init__(self, clients: Mapping[Any, Tree]) -> None:
         if not isinstance(clients, Mapping) or not clients:
             raise bad_data(
@@ -36,10 +41,24 @@ class FederatedDataset:
         self._adopt(values.columns[0], values.cohort)
 
     @classmethod
-    def _packed(cls, structure: Any, fields: list[Stacked], lengths: HostArray, ids: Iterable[ClientId]) -> Self:
+    def _packed(
+        cls,
+        structure: Any,
+        fields: list[Stacked],
+        lengths: HostArray,
+        ids: Iterable[Any],
+        order: HostArray | None = None,
+    ) -> Self:
+        """The rows are client by client, once they are put in `order`."""
         dataset = cls.__new__(cls)
-        dataset._adopt(Ragged.over(Rows.pack(structure, [fields]), lengths), Cohort.of(len(lengths), ids))
+        rows = Rows.pack(structure, [fields]) if order is None else Rows.gather(structure, fields, order)
+        dataset._adopt(Ragged.over(rows, lengths), Cohort.of(len(lengths), ids))
         return dataset
+
+    @classmethod
+    def _from_table(cls, table: Tree, lengths: HostArray, ids: Iterable[Any]) -> Self:
+        leaves, structure = jax.tree.flatten(table)
+        return cls._packed(structure, list(map(Stacked, leaves)), lengths, ids)
 
     def _adopt(self, column: Any, cohort: Cohort) -> None:
         if isinstance(column, Ragged):
@@ -87,11 +106,40 @@ class FederatedDataset:
         """The sequences of the clients `ids`, in that order."""
         return self._clients.select(ids)
 
-    def sample(self, count: int, seed: Any = None) -> ClientValues:
-        """The sequences of `count` clients, drawn uniformly without replacement. A `seed` fixes the draw."""
-        if not isinstance(count, int | np.integer) or not 0 <= count <= len(self):
-            raise bad_data(f"Cannot sample {count!r} of {len(self)} clients", f"Ask for 0 to {len(self)}.")
-        return self._clients.take(generator(seed).choice(len(self), count, replace=False))
+    def sample(self, count: int, seed: Any = None, *, weights: Any = None) -> ClientValues:
+        """The sequences of `count` clients, drawn without replacement. A `seed` fixes the draw.
+
+        With `weights`, such as `data.row_counts`, each next client is drawn in proportion to its weight.
+        """
+        chances, most = None, len(self)
+        if weights is not None:
+            chances = np.asarray(weights)
+            if (
+                chances.shape != (most,)
+                or chances.dtype.kind not in "biuf"
+                or not np.all((chances >= 0) & (chances < np.inf))
+            ):
+                raise bad_data(
+                    f"Cannot sample by weights={weights!r:.60}", f"Pass {most} finite numbers of at least 0."
+                )
+            most = int(np.count_nonzero(chances))
+        if not isinstance(count, int | np.integer) or not 0 <= count <= most:
+            raise bad_data(f"Cannot sample {count!r} of {most} clients", f"Ask for 0 to {most}.")
+        shares = chances / chances.sum(dtype=float) if chances is not None and most else None
+        return self._clients.take(generator(seed).choice(len(self), count, replace=False, p=shares))
+
+    def sample_poisson(self, rate: float, seed: Any = None) -> ClientValues:
+        """Each client is in it with probability `rate`, whatever the others. The work follows the cohort's size."""
+        if not isinstance(rate, int | float | np.number) or not 0 <= rate <= 1:
+            raise bad_data(f"Cannot sample at rate={rate!r}", "Pass a probability from 0 to 1.")
+        random = generator(seed)
+        return self.sample(int(random.binomial(len(self), rate)), random)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the new folder `path`, which `fx.data.load` maps into memory."""
+        from fedexec.data._saved import save
+
+        save(path, self)
 
     def map(self, fn: Callable[..., Tree], *server_values: Tree) -> Self:
         """The dataset of `fn(row, *server_values)`, where `fn` is a JAX function of one row."""
@@ -148,14 +196,17 @@ class FederatedDataset:
         kept = slice(None) if clients is None else clients
         lengths = np.bincount(self._owners()[rows], minlength=len(self))[kept]
         buffer, ids = self._column.rows, np.array(self.client_ids, object)[kept]
-        return self._packed(buffer.structure, buffer.take(np.flatnonzero(rows)), lengths, ids)
+        dataset = self._packed(buffer.structure, list(buffer.fields), lengths, ids, np.flatnonzero(rows))
+        dataset.schema = self.schema
+        return dataset
 
     def _per_row(self, function: RowFunction) -> Tree:
         """A pytree of `Stacked` results."""
-        buffer, apply, chunks = self._column.rows.entered(), jax.jit(jax.vmap(function)), []
+        buffer, apply, chunks = self._column.rows, jax.jit(jax.vmap(function)), []
         for start in range(0, max(buffer.count, 1), _ROWS_MAPPED_AT_ONCE):
             fields = buffer.take(slice(start, min(start + _ROWS_MAPPED_AT_ONCE, buffer.count)))
-            rows = buffer.structure.unflatten([field.member(...) for field in fields])
+            chunk = Rows(buffer.structure, tuple(fields), fields[0].count).entered()
+            rows = buffer.structure.unflatten([field.member(...) for field in chunk.take(slice(chunk.count))])
             try:
                 chunks.append(jax.tree.map(Stacked.of, apply(rows)))
             except jax.errors.JaxRuntimeError as error:  # a failed fx.check arrives inside one

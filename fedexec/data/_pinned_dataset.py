@@ -7,9 +7,10 @@ from typing import Protocol, Self
 import numpy as np
 
 from fedexec.data._dataset import FederatedDataset, RowFunction
+from fedexec.data._schema import Schema, agreed
 from fedexec.language._arrays import HostArray
 from fedexec.language._cohort import ClientId, Cohort
-from fedexec.language._columns import bound_for, capacity_for
+from fedexec.language._columns import RESIDENT_BYTES, bound_for, capacity_for
 from fedexec.language._errors import Source, bad_data, user_source
 from fedexec.language._pinned import Piece, Pinned
 from fedexec.language._settings import Settings
@@ -24,6 +25,7 @@ class Holding(Piece, Protocol):
     lengths: HostArray
     homes: HostArray
     row_type: MemberType
+    schema: Schema | None
 
     def mapped(self, function: RowFunction, source: Source) -> "Holding": ...
 
@@ -39,12 +41,17 @@ class PinnedDataset(FederatedDataset):
                 f"No worker of this runtime holds a dataset {name!r}",
                 f"Start one with `--data {name}=PATH`. `fedexec status ADDRESS` lists what a worker holds.",
             )
+        schemas = {holding.worker: holding.schema for holding in holdings if holding.schema}
+        self.schema = agreed(schemas, name) if schemas else None
         _require_agreement(name, holdings)
         self._name, self._holdings = name, holdings
         # One type for all workers, so that one function serves them all. Each pads its rows to this capacity.
         row = holdings[0].row_type
-        capacity = capacity_for(max(int(holding.lengths.sum()) for holding in holdings), row.nbytes)
-        atom = SequenceType(row, max(bound_for(holding.lengths) for holding in holdings), capacity)
+        most, bound = max(int(x.lengths.sum()) for x in holdings), max(bound_for(x.lengths) for x in holdings)
+        # Of a large dataset, a function gets one client's rows at a time.
+        atom = SequenceType(
+            row, bound, capacity_for(most, row.nbytes) if most * row.nbytes <= RESIDENT_BYTES else bound
+        )
         column = Pinned.concatenate([Pinned.whole(atom, part, part.homes, part.lengths) for part in holdings])
         self._adopt(column, Cohort.of(len(column.homes), [client for part in holdings for client in part.ids]))
 

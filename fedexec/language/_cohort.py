@@ -36,14 +36,19 @@ class Roster:
 
     def __init__(self, ids: Iterable[Any]) -> None:
         self.ids = np.array(client_ids(ids), object)
+        self._hashes, self._is_hashed = np.zeros(len(self.ids), np.uint64), np.zeros(len(self.ids), bool)
 
     @cached_property
     def index(self) -> dict[ClientId, int]:
         return {client: position for position, client in enumerate(self.ids)}
 
-    @cached_property
-    def hashes(self) -> HostArray:
-        return np.fromiter(map(_as_64_bits, self.ids), np.uint64, len(self.ids))
+    def hashes(self, members: HostArray | None) -> HostArray:
+        """Each is worked out when it is first needed."""
+        wanted = np.arange(len(self.ids)) if members is None else members
+        new = wanted[~self._is_hashed[wanted]]
+        self._hashes[new] = np.fromiter(map(_as_64_bits, self.ids[new]), np.uint64, len(new))
+        self._is_hashed[new] = True
+        return self._hashes[wanted]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +82,7 @@ class Cohort:
 
     def hashes(self) -> HostArray:
         """Each client's stable 64-bit hash, as two uint32s. A client without an id goes by its position."""
-        bits = np.arange(self.count, dtype=np.uint64) if self.roster is None else self._of_members(self.roster.hashes)
+        bits = np.arange(self.count, dtype=np.uint64) if self.roster is None else self.roster.hashes(self.members)
         return np.stack([bits >> np.uint64(32), bits], axis=1).astype(np.uint32)
 
     def positions(self, ids: Iterable[Any]) -> HostArray:

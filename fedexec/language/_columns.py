@@ -20,7 +20,7 @@ RESIDENT_BYTES = 2 << 30
 """A row buffer up to this size goes to the device whole. From a larger one, each call gathers its cohort's rows."""
 
 _SMALLEST_BOUND = 8
-_MOST_ROWS = 2**30
+MOST_ROWS = 2**30
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,10 +112,20 @@ class Rows:
     def pack(cls, structure: Structure, parts: abc.Sequence[abc.Sequence[Stacked]]) -> "Rows":
         """Joins `parts`, each of which holds some rows of every field."""
         count = sum(len(part[0].data) for part in parts)
-        if count > _MOST_ROWS:
-            raise bad_data(f"{count:,} rows are over the limit of {_MOST_ROWS:,}", "Make each row hold more values.")
-        capacity = capacity_for(count, sum(column.item_bytes for column in parts[0]))
+        capacity = _checked_capacity(count, parts[0])
         return cls(structure, tuple(Stacked.concatenate(same, capacity) for same in zip(*parts, strict=True)), count)
+
+    @classmethod
+    def gather(cls, structure: Structure, fields: abc.Sequence[Stacked], order: HostArray) -> "Rows":
+        """As `pack`, for the rows of `fields` at `order`, with one copy."""
+        capacity = _checked_capacity(len(order), fields)
+
+        def gathered(column: Stacked) -> Stacked:
+            data = aligned_zeros((capacity, *column.data.shape[1:]), column.data.dtype)
+            np.take(column.data, order, 0, data[: len(order)], mode="clip")  # the default mode buffers the result
+            return Stacked(read_only(data), column.key_dtype)
+
+        return cls(structure, tuple(map(gathered, fields)), len(order))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self.structure, self.fields, self.count, self.is_population)  # without its caches
@@ -255,6 +265,12 @@ def bound_for(lengths: HostArray) -> int:
 
 def capacity_for(rows: int, row_bytes: int) -> int:
     return bucket(rows, row_bytes) if rows * row_bytes <= RESIDENT_BYTES else rows
+
+
+def _checked_capacity(count: int, fields: abc.Sequence[Stacked]) -> int:
+    if count > MOST_ROWS:
+        raise bad_data(f"{count:,} rows are over the limit of {MOST_ROWS:,}", "Make each row hold more values.")
+    return capacity_for(count, sum(column.item_bytes for column in fields))
 
 
 def empty_column(atom: AtomType) -> Local:

@@ -6,12 +6,13 @@ Neighbouring populations differ by one client, added or removed. Every figure is
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedexec import language as fx
 from fedexec.aggregators._aggregator import require_count, require_number
+from fedexec.data._extras import imported
 
 _LEAST_NOISE, _MOST_NOISE = 0.05, 1e6  # with less, epsilon is in the hundreds after one release
 _MOST_BINS = 20_000
@@ -64,7 +65,10 @@ class Accountant:
 
     def __init__(self, release: Release, past: Mapping[Release, int], delta: float) -> None:
         require_number("delta", delta, "from 1e-12 to below 1", lambda x: 1e-12 <= x < 1)
-        distributions, self._delta = _library(), delta
+        distributions, self._delta = (
+            imported("dp_accounting.pld.privacy_loss_distribution", "privacy", "Privacy accounting"),
+            delta,
+        )
         releases = {release, *past}
         self._is_bounded = min(one.noise_multiplier for one in releases) >= _LEAST_NOISE
         if not self._is_bounded:
@@ -101,11 +105,3 @@ def _interval(release: Release) -> float:
 def _require_plan(sampling_rate: float, rounds: int) -> None:
     require_number("sampling_rate", sampling_rate, "above 0 and at most 1", lambda x: 0 < x <= 1)
     require_count("rounds", rounds, 0)
-
-
-def _library() -> Any:
-    try:
-        from dp_accounting.pld import privacy_loss_distribution
-    except ImportError as error:
-        raise fx.Error("Privacy accounting needs an extra.\nInstall it: pip install 'fedexec[privacy]'") from error
-    return privacy_loss_distribution

@@ -22,6 +22,7 @@ class Algorithm:
         privacy: Its aggregator's, if nothing else is released. `step` then also takes `noise_multiplier=`.
         collects: Whether single clients' values come to the server.
         describe: `describe(state, row_type)` gives a dict for JSON, by which `train` knows its own directory.
+        population: How many clients it takes there to be, if that matters to it.
     """
 
     init: Callable[..., Any]
@@ -29,6 +30,7 @@ class Algorithm:
     privacy: Privacy | None = None
     collects: bool = False
     describe: Callable[[Any, Any], dict[str, Any]] | None = None
+    population: int | None = None
 
 
 @jax.tree_util.register_dataclass

@@ -68,6 +68,10 @@ def load_params(directory: str | os.PathLike[str], like: Tree = None, *, part: s
     if part not in fields and (part != "params" or checkpoint.manifest["is_state"]):
         raise fx.DataError(f"The state in {directory} has no part {part!r}.\nIt has: {', '.join(map(str, fields))}")
     outline = fields.get(part, outline)
+    if outline and "store" in outline:
+        raise fx.DataError(
+            f"{part!r} is a ClientStore, which may be on workers.\nCall train again for the whole state."
+        )
     if like is None:
         return _saved_state.plain(outline, checkpoint.arrays)
     if found := _saved_state.difference(outline, checkpoint.arrays, like, part):

@@ -1,7 +1,8 @@
 """Federated averaging: its settings, its state, and the host's side of each round."""
 
+import inspect
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ from fedexec.learning._algorithm import Algorithm, State, ids_of, require_cohort
 from fedexec.learning._method import Method
 from fedexec.learning._model import Loss, Model, as_model, by_id, to_python
 from fedexec.learning._pytrees import Arrays, trainable
+from fedexec.learning._reach import require_sgd
 from fedexec.learning._round import Round
 
 ClientOptimizer: TypeAlias = optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
@@ -72,6 +74,7 @@ def fed_avg(
     )
     _require_sound(each_round)
     run, aggregate = fx.federated_computation(each_round.fed_avg_round), each_round.aggregator
+    own_forms: set[Hashable] = set()
 
     def init(params: Tree, seed: int = 0, model_state: Tree = None, frozen: Tree = None) -> State:
         params, model_state, frozen = jax.tree.map(_copied, (params, model_state, frozen))
@@ -86,16 +89,27 @@ def fed_avg(
             )
         own = _personal.chosen(params, patterns)
         shared = _personal.shared(params, own)
-        method_state, client_state = each_round.method.init(shared, each_round.client_optimizer(jnp.int32(0)))
+        if each_round.method.needs_sgd:
+            require_sgd(type(each_round.method).__name__, each_round.client_optimizer, shared)
+        method_state, client_state = each_round.method.init(shared)
         states = each_round.server_optimizer.init(shared), aggregate.init(shared), method_state
         stores = [fx.ClientStore(default) if jax.tree.leaves(default) else None for default in (client_state, own)]
-        return State(params, model_state, frozen, *states, jax.random.key(seed), jnp.int32(0), *stores)
+        state = State(params, model_state, frozen, *states, jax.random.key(seed), jnp.int32(0), *stores)
+        own_forms.add(_form(state))
+        return state
 
     def arguments(state: State, cohort: fx.ClientValues, **noise: float) -> tuple[Any, ...]:
         require_cohort("An algorithm's step", cohort)
         if not isinstance(state, State):
             raise fx.FederatedTypeError(f"step got a {type(state).__name__} as its state.\nMake one with init(params).")
-        names = None if state.personal is None else state.personal.default
+        if (form := _form(state)) not in own_forms and form != _form(init(state.params)):
+            raise fx.FederatedTypeError(
+                "This state was made by an algorithm with another server optimiser, aggregator, method or `personal`.\n"
+                "Start from its model instead, with algorithm.init(state.params)."
+            )
+        if aggregate.privacy and aggregate.privacy.seed is not None:
+            noise["round"] = int(state.round)
+        names = _personal_names(state)
         drawn = {"drawn": aggregate.draw(_personal.shared(state.params, names), **noise)} if aggregate.draw else {}
         own = stored_for(state.client_state, cohort), stored_for(state.personal, cohort)
         return state.packed(), Arrays.of(state.frozen), cohort, own, drawn
@@ -115,13 +129,17 @@ def fed_avg(
 
     def describe(state: State, row_type: Any) -> dict[str, Any]:
         row = jax.tree.map(lambda leaf: jnp.zeros((1, *leaf.shape), leaf.dtype), row_type.abstract())
-        cohort, fresh = fx.at_clients([fx.sequence(row)], ids=[0]), _without_clients(state)
+        count = 1000 if aggregate.collects else 1  # a program that collects shows its settings only on enough clients
+        cohort, fresh = fx.at_clients([fx.sequence(row)] * count, ids=range(count)), _without_clients(state)
+        zeros = optax.tree.zeros_like(_personal.shared(state.params, _personal_names(state)))
+        initial = jax.tree.leaves((each_round.server_optimizer.init(zeros), aggregate.init(zeros)))
         given = arguments(fresh, cohort, **({"noise_multiplier": 1.0} if aggregate.privacy else {}))
         return {name: None if callable(x) else int(x or 0) for name, x in each_round.training.items()} | {
             "algorithm": type(each_round.method).__name__.replace("Method", "FedAvg"),
             "model seed": np.asarray(jax.random.key_data(state.key)).tolist(),
-            "frozen parameters": [zlib.crc32(_raw(leaf).tobytes()) for leaf in Arrays.of(state.frozen).arrays],
-            "program": run.trace(*given, fx.at_clients([1]) if callable(epochs) else None).digest(),
+            "frozen parameters": _checksum(Arrays.of(state.frozen).arrays),
+            "program": run.trace(*given, fx.at_clients([1] * count) if callable(epochs) else None).digest()
+            + _checksum(initial),
         }
 
     return Algorithm(init, step, aggregate.privacy, aggregate.collects or bool(by_client), describe)
@@ -136,6 +154,8 @@ def _require_sound(parts: Round) -> None:
     except TypeError as error:
         optimizer = error
     require_optimizer("client_optimizer", optimizer)
+    if "learning_rate" in inspect.signature(parts.client_optimizer).parameters:
+        raise fx.FederatedTypeError("`client_optimizer` has not been given its rate.\nCall it, as in optax.sgd(0.1).")
     if not isinstance(method, Method):
         raise fx.FederatedTypeError(f"`method` must be an instance of fx.learning.Method: {method!r}")
     if method.message and (aggregator.privacy or aggregator.robust):
@@ -159,8 +179,22 @@ def _without_clients(state: State) -> State:
     return jax.tree.map(lambda x: fx.ClientStore(x.default) if isinstance(x, fx.ClientStore) else x, state)  # type: ignore[no-any-return]
 
 
-def _raw(array: Any) -> Any:
-    return np.asarray(jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array)
+def _personal_names(state: State) -> list[str]:
+    return [] if state.personal is None else list(state.personal.default)
+
+
+def _form(state: State) -> Hashable:
+    kept = state.optimizer_state, state.method_state, state.client_state
+    sizes = [len(jax.tree.leaves(part)) for part in (*kept, state.aggregator_state)]
+    return *sizes, *_personal_names(state)
+
+
+def _checksum(leaves: list[Any]) -> str:
+    value = 0
+    for leaf in leaves:
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        value = zlib.crc32(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes(), value)
+    return f"{value:08x}"
 
 
 def _copied(leaf: Any) -> Any:

@@ -1,8 +1,9 @@
-"""`metrics.jsonl`: one line of strict JSON for each round. A number that is not finite is null, and reads as NaN."""
+"""`metrics.jsonl`: one line of strict JSON for each round. NaN is null there, and infinity is 1e999."""
 
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ def load_history(directory: str | os.PathLike[str]) -> list[Metrics]:
     """The metrics of each round of a run, which may still be under way."""
     path = Path(directory) / METRICS
     try:
+        if not path.exists() and (path.parent / "checkpoints").is_dir():
+            return []
         return parsed(path.read_bytes())
     except OSError as error:
         raise fx.DataError(f"Cannot read {path}: {error.strerror}.\nName the directory of a run.") from error
@@ -30,7 +33,7 @@ def parsed(text: bytes) -> list[Metrics]:
 
 
 def as_line(metrics: Mapping[str, Any]) -> bytes:
-    return json.dumps(_strict(metrics), allow_nan=False).encode() + b"\n"
+    return re.sub(r'"\\u0000(-?)inf"', r"\g<1>1e999", json.dumps(_strict(metrics))).encode() + b"\n"
 
 
 def _strict(value: Any) -> Any:
@@ -42,7 +45,9 @@ def _strict(value: Any) -> Any:
         return _strict(value.tolist())
     if value is not None and not isinstance(value, str | int | float):
         raise fx.DataError(f"A metric must be a number, an array, text, or a dict of those, but one is {value!r:.80}.")
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else f"\0{value}"
+    return value
 
 
 def _with_nan(value: Any) -> Any:

@@ -45,8 +45,10 @@ class Method:
 
     message: str | None = None
     """What its messages hold, if it has any. They bypass the aggregator, so a private or robust one is refused."""
+    needs_sgd = False
+    """Whether it reads gradients off updates, so that the clients' steps must be proportional to them."""
 
-    def init(self, params: Tree, optimizer: optax.GradientTransformation) -> tuple[Tree, Tree]:
+    def init(self, params: Tree) -> tuple[Tree, Tree]:
         """The server's state, which clients see, and the state that each client starts with. Either may be None."""
         return None, None
 

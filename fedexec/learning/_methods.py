@@ -1,11 +1,10 @@
 """The algorithms that differ from FedAvg by a `Method`. Each takes `fed_avg`'s keywords."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from fedexec import language as fx
@@ -17,6 +16,7 @@ from fedexec.learning._algorithm import Algorithm
 from fedexec.learning._fed_avg import ClientOptimizer, fed_avg
 from fedexec.learning._method import Client, Contribution, Method
 from fedexec.learning._model import Loss, Model
+from fedexec.learning._reach import reach_of
 
 Optimizer: TypeAlias = optax.GradientTransformation
 
@@ -67,7 +67,8 @@ def scaffold(
     `client_optimizer` is SGD, with any momentum and weight decay.
     """
     require_count("population", population)
-    return fed_avg(loss, client_optimizer, server_optimizer, method=Scaffold(int(population)), **options)
+    algorithm = fed_avg(loss, client_optimizer, server_optimizer, method=Scaffold(int(population)), **options)
+    return replace(algorithm, population=int(population))
 
 
 class FedSgd(Method):
@@ -97,14 +98,11 @@ class FedProx(Method):
 
 class FedNova(Method):
     message = "step counts"
-
-    def init(self, params: Tree, optimizer: Optimizer) -> tuple[Tree, Tree]:
-        _require_sgd("fed_nova", optimizer, params)
-        return None, None
+    needs_sgd = True
 
     def at_client(self, client: Client) -> Contribution:
         trained = client.train()
-        reach = _reach(client.optimizer, client.params, trained.local.steps)
+        reach = reach_of(client.optimizer, client.params, trained.local.steps)
         message = optax.tree.scale(trained.weight, reach), trained.weight
         return trained._replace(update=jax.tree.map(divide, widened(trained.update), reach), message=message)
 
@@ -116,9 +114,9 @@ class FedNova(Method):
 class Scaffold(Method):
     population: int
     message = "control variates"
+    needs_sgd = True
 
-    def init(self, params: Tree, optimizer: Optimizer) -> tuple[Tree, Tree]:
-        _require_sgd("scaffold", optimizer, params)
+    def init(self, params: Tree) -> tuple[Tree, Tree]:
         zeros = widened(optax.tree.zeros_like(params))
         return zeros, zeros
 
@@ -129,7 +127,7 @@ class Scaffold(Method):
         def change(control: jax.Array, update: jax.Array, reach: jax.Array) -> jax.Array:
             return jnp.where(reach != 0, -control - update * (1 / reach), 0)
 
-        reach = _reach(client.optimizer, client.params, trained.local.steps)
+        reach = reach_of(client.optimizer, client.params, trained.local.steps)
         changes = jax.tree.map(change, client.server_state, trained.update, reach)
         return trained._replace(state=optax.tree.add(client.state, changes), message=(changes, jnp.int32(1)))
 
@@ -137,24 +135,3 @@ class Scaffold(Method):
         changes, clients = messages
         fx.check(clients <= self.population, "A round has more clients than scaffold's `population`. Pass len(data)")
         return jax.tree.map(lambda control, change: control + change / self.population, state, changes), update
-
-
-def _reach(optimizer: Optimizer, params: Tree, steps: Any, gradient: float = 1.0) -> Tree:
-    """How far each leaf moves in `steps` steps against a constant gradient. For plain SGD, that is steps times rate."""
-    origin = jax.tree.map(lambda leaf: jnp.zeros((1,) * leaf.ndim, jnp.float32), params)
-
-    def advance(index: jax.Array, carry: Tree) -> Tree:
-        moved, state = carry
-        move, state = optimizer.update(optax.tree.full_like(origin, gradient), state, origin)
-        return cast_like(optax.tree.sub(moved, move), origin), state
-
-    return jax.tree.map(jnp.sum, jax.lax.fori_loop(0, steps, advance, (origin, optimizer.init(origin)))[0])
-
-
-def _require_sgd(name: str, optimizer: Optimizer, params: Tree) -> None:
-    probe = jax.jit(lambda gradient: jnp.stack(jax.tree.leaves(_reach(optimizer, params, 3, gradient))) / gradient)
-    if not np.allclose(probe(2.0**-20), probe(2.0**20), rtol=1e-3, atol=0):
-        raise fx.FederatedTypeError(
-            f"{name} reads gradients off the clients' updates, so their steps must be proportional to them.\n"
-            "Give the clients optax.sgd, with any momentum and weight decay. Adam and the like can go to the server."
-        )

@@ -2,20 +2,20 @@
 
 import json
 import os
-import secrets
+import warnings
+from bisect import bisect_left
 from collections import Counter
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fedexec import language as fx
 from fedexec.aggregators import Privacy
 from fedexec.data import FederatedDataset
 from fedexec.learning._accounting import Accountant, Release, calibrated
 from fedexec.learning._algorithm import Algorithm
+from fedexec.learning._run_directory import LEDGER, RunDirectory
 
-LEDGER = "releases.jsonl"
+_MOST_ADDED_NOISE = 1.25
 
 
 def sampling_rate(privacy: Privacy, data: FederatedDataset, clients_per_round: int | None) -> float:
@@ -28,32 +28,21 @@ def sampling_rate(privacy: Privacy, data: FederatedDataset, clients_per_round: i
     return expected / len(data)
 
 
-def poisson_sample(data: FederatedDataset, rate: float, seed: Any = None) -> fx.ClientValues:
-    """Each client is in it with probability `rate`. The work follows the cohort, and not the population."""
-    random = np.random.default_rng(secrets.randbits(256) if seed is None else seed)
-    return data.sample(int(random.binomial(len(data), rate)), random)
-
-
 class PrivateRounds:
-    """`done` rounds have been run in `directory` before, and `left` remain."""
+    """`left` rounds are wanted. After a crash, or if a run is extended, a target may allow only `affordable` ones."""
 
     def __init__(
-        self,
-        algorithm: Algorithm,
-        rate: float,
-        delta: float,
-        target_epsilon: float | None,
-        directory: Path | None,
-        done: int,
-        left: int,
+        self, algorithm: Algorithm, rate: float, delta: float, target: float | None, run: RunDirectory | None, left: int
     ) -> None:
         assert algorithm.privacy
-        self._step, self._delta, self._ledger = algorithm.step, delta, directory and directory / LEDGER
-        past = _past_releases(self._ledger, done) if self._ledger else Counter[Release]()
-        multiplier = algorithm.privacy.noise_multiplier
+        self._step, self._delta, self._ledger = algorithm.step, delta, run.path / LEDGER if run else None
+        past = _past_releases(run.path / LEDGER, run.rounds_logged) if run else Counter[Release]()
+        multiplier, self.affordable = algorithm.privacy.noise_multiplier, left
         if multiplier is None:
-            assert target_epsilon is not None
-            multiplier = calibrated(target_epsilon, rate, left, delta, past)
+            assert target is not None
+            if past:
+                self.affordable = _affordable(target, rate, left, delta, past)
+            multiplier = calibrated(target, rate, self.affordable, delta, past) if self.affordable else 1.0
         self._release = Release(multiplier, rate)
         self._accountant = Accountant(self._release, past, delta)
 
@@ -68,6 +57,22 @@ class PrivateRounds:
         state, metrics = self._step(state, cohort, noise_multiplier=multiplier)
         spent = {"epsilon": self._accountant.epsilon, "delta": self._delta, "noise_multiplier": multiplier}
         return state, metrics | spent
+
+
+def _affordable(target: float, rate: float, left: int, delta: float, past: Counter[Release]) -> int:
+    """To stretch what remains of a target over any number of rounds would drown the model in noise."""
+    release = Release(_MOST_ADDED_NOISE * min(past).noise_multiplier, rate)
+
+    def overspends(rounds: int) -> bool:
+        return Accountant(release, past + Counter({release: rounds}), delta).epsilon > target * (1 - 1e-6)
+
+    affordable = bisect_left(range(1, left + 1), True, key=overspends)
+    if affordable < left:
+        message = (
+            f"target_epsilon={target} is nearly spent, so this run ends after {affordable} of its {left} more rounds."
+        )
+        warnings.warn(message, stacklevel=4)
+    return affordable
 
 
 def _past_releases(ledger: Path, rounds: int) -> Counter[Release]:

@@ -115,7 +115,7 @@ class Round:
             )
         change = state_change(start.model_state, Arrays.of(made.local.model_state))
         own = made.state, personal and _personal.picked(made.local.params, personal)
-        trained, finite = made.weight != 0, is_finite((made.update, change, own))
+        trained, finite = made.weight != 0, is_finite((made.update, made.weight, made.message, change, own))
         if not self.aggregator.privacy:
             fx.check(finite | ~trained, "A client's update is not finite, so the round leaves it out", warn=True)
         kept = trained & finite

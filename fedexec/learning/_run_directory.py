@@ -20,7 +20,8 @@ from fedexec.learning import _checkpoints, _saved_state
 from fedexec.learning._algorithm import State
 from fedexec.learning._checkpoints import Checkpoint, CheckpointWarning
 from fedexec.learning._history import METRICS, Metrics, parsed
-from fedexec.learning._private_rounds import LEDGER
+
+LEDGER = "releases.jsonl"
 
 _TRACING_LIBRARIES = ("fedexec", "jax", "optax", "flax", "equinox")
 
@@ -57,7 +58,11 @@ class RunDirectory:
         self._on_workers = population.is_pinned and any(True for _ in _saved_state.stores_in(state))
         if self._on_workers:
             fx.ClientStore.keep_only(self._run, [], population)  # it refuses now if a worker cannot save
-        if _checkpoints.listed(path) or any((path / name).exists() for name in (METRICS, LEDGER)):
+        self.rounds_logged = 0
+        """Those after the checkpoint too."""
+        # A run that never finished a round has nothing to keep, and must not block another try with other settings.
+        saved = set(_checkpoints.listed(path)) - {_checkpoints.path_for(path, first)}
+        if saved or any((path / name).exists() for name in (METRICS, LEDGER)):
             self._resume()
 
     @property
@@ -112,6 +117,7 @@ class RunDirectory:
     def _resume(self) -> None:
         problems: list[str] = []
         text = (self.path / METRICS).read_bytes() if (self.path / METRICS).exists() else b""
+        self.rounds_logged = text.count(b"\n")
         for checkpoint in _checkpoints.readable(self.path, problems):
             self._require_fit(checkpoint)
             path, manifest, arrays = checkpoint
@@ -149,7 +155,8 @@ class RunDirectory:
         if found:
             raise fx.DataError(
                 f"{self.path} holds a run of another model or configuration: {found}.\n"
-                "Choose a new directory. fx.learning.load_params gives the old run's parameters to start from."
+                "Set that as it was, or choose a new directory. fx.learning.load_params gives parameters to start "
+                "from; under privacy, the epsilons of both runs then add up."
             )
 
 

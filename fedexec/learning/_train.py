@@ -2,12 +2,12 @@
 
 import json
 import os
+import secrets
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from fedexec.data import FederatedDataset
 from fedexec.learning._algorithm import Algorithm, State
 from fedexec.learning._early_stopping import EarlyStopping
 from fedexec.learning._history import Metrics, as_line, parsed
-from fedexec.learning._private_rounds import PrivateRounds, poisson_sample, sampling_rate
+from fedexec.learning._private_rounds import PrivateRounds, sampling_rate
 from fedexec.learning._run_directory import RunDirectory, locked
 
 Sampler = Callable[[FederatedDataset, int], fx.ClientValues]
@@ -42,7 +42,7 @@ def train(
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
     evaluate_every: int = 10,
     early_stopping: EarlyStopping | None = None,
-    callbacks: Iterable[Callable[[Any, Metrics], object]] = (),
+    callbacks: Sequence[Callable[[Any, Metrics], object]] = (),
     checkpoint_every: int | None = None,
     delta: float | None = None,
     target_epsilon: float | None = None,
@@ -60,7 +60,7 @@ def train(
         seed: Fixes the cohorts, except under privacy.
         sampler: `sampler(data, round)` gives the cohort instead, with `round` counted from 0.
         evaluate: `evaluate(state)` gives a dict, which joins the metrics with `eval_` before each name.
-        evaluate_every: Rounds between evaluations. The last round has one too.
+        evaluate_every: Rounds between evaluations. The last of `rounds` has one too.
         early_stopping: When to stop before `rounds`.
         callbacks: Each is called as `callback(state, metrics)` after every round.
         checkpoint_every: Rounds between checkpoints. By default, they take up to a tenth of the time.
@@ -68,7 +68,7 @@ def train(
         target_epsilon: Calibrates the noise of a `dp_mean` that has no `noise_multiplier`.
         progress: Whether to show a bar on standard error.
     """
-    _require_arguments(algorithm, data, clients_per_round, sampler, evaluate, callbacks := list(callbacks))
+    _require_arguments(algorithm, data, clients_per_round, sampler, evaluate, callbacks, early_stopping)
     for name, count, least in ("rounds", rounds, 0), ("seed", seed, 0), ("evaluate_every", evaluate_every, 1):
         require_count(name, count, least)
     require_count("checkpoint_every", 1 if checkpoint_every is None else checkpoint_every)
@@ -95,9 +95,8 @@ def train(
             return state, history
         if privacy and not obstacle and number < rounds:
             rate, delta = sampling_rate(privacy, data, None), min(1e-5, 0.1 / len(data)) if delta is None else delta
-            step = PrivateRounds(
-                algorithm, rate, delta, target_epsilon, run.path if run else None, number, rounds - number
-            ).step
+            private = PrivateRounds(algorithm, rate, delta, target_epsilon, run, rounds - number)
+            step, rounds = private.step, number + private.affordable
             checkpoint_every = checkpoint_every or 1  # a round that runs again spends privacy again
         if run:
             run.begin()
@@ -110,7 +109,7 @@ def train(
             state, metrics = step(state, sample(data, number))
             number += 1
             is_evaluated = evaluate is not None and (number % evaluate_every == 0 or number == rounds)
-            scores = {f"eval_{name}": x for name, x in evaluate(state).items()} if evaluate and is_evaluated else {}
+            scores = _prefixed(evaluate(state)) if evaluate and is_evaluated else {}
             line = as_line({"round": number} | dict(metrics) | scores | {"round": number})
             history += parsed(line)
             if early_stopping and (is_evaluated or not evaluate):
@@ -145,15 +144,17 @@ def _collect_row_counts(cohort: Any) -> Any:
 
 def _default_sampler(algorithm: Algorithm, data: FederatedDataset, count: int | None, seed: int) -> Sampler:
     if privacy := algorithm.privacy:
-        sample = partial(poisson_sample, rate=sampling_rate(privacy, data, count))
-        return lambda data, number: sample(data, seed=[seed, number] if privacy.is_seeded else None)
+        rate = sampling_rate(privacy, data, count)
+        return lambda data, number: data.sample_poisson(
+            rate, secrets.randbits(256) if privacy.seed is None else [privacy.seed, number, 1]
+        )
     return lambda data, number: data.all() if count is None else data.sample(count, [seed, number])
 
 
 def _why_no_epsilon(algorithm: Algorithm, sampler: Sampler | None, unseen_rounds: int) -> str | None:
     if algorithm.privacy is None:
         return "the algorithm has no dp_mean"
-    if algorithm.privacy.is_seeded:
+    if algorithm.privacy.seed is not None:
         return "the noise has a seed"
     if sampler:
         return "`sampler` draws the cohorts"
@@ -166,17 +167,20 @@ def _require_privacy_settings(algorithm: Algorithm, obstacle: str | None, delta:
         raise fx.DataError(f"`target_epsilon` and `delta` need an epsilon, and there is none: {obstacle}.")
     if privacy and (privacy.noise_multiplier is None) == (target is None):
         raise fx.DataError("Give either dp_mean a `noise_multiplier` or train a `target_epsilon`, and not both.")
-    if privacy and obstacle and not privacy.is_seeded:
+    if privacy and obstacle and privacy.seed is None:
         warnings.warn(f"No epsilon is reported, since {obstacle}.", stacklevel=3)
 
 
 def _settings(
     algorithm: Algorithm, data: FederatedDataset, count: Any, seed: int, sampler: Sampler | None, target: Any
 ) -> dict[str, Any]:
-    clients = zlib.crc32(json.dumps(data.client_ids).encode() + data.row_counts.astype("<i4").tobytes())
+    ids = [json.dumps(client) for client in data.client_ids]
+    sizes = sorted(zip(ids, data.row_counts.tolist(), strict=True))
+    clients, order = (zlib.crc32(json.dumps(listed).encode()) for listed in (sizes, ids))
     privacy = algorithm.privacy
     return {
         "the data": f"{len(data)} clients ({clients:08x}), with rows of {data.row_type}",
+        "the order of the clients, or of their workers,": f"{order:08x}",
         "clients_per_round": "a sampler's"
         if sampler
         else privacy.expected_clients
@@ -184,18 +188,24 @@ def _settings(
         else int(count or len(data)),
         "seed": int(seed),
         "noise_multiplier": privacy and privacy.noise_multiplier,
-        "noise seed": privacy and privacy.is_seeded,
+        "noise seed": privacy and privacy.seed,
         "target_epsilon": None if target is None else float(np.asarray(target)),
     }
 
 
 def _require_arguments(
-    algorithm: Any, data: Any, count: Any, sampler: Any, evaluate: Any, callbacks: list[Any]
+    algorithm: Any, data: Any, count: Any, sampler: Any, evaluate: Any, callbacks: Any, early_stopping: Any
 ) -> None:
     if not isinstance(algorithm, Algorithm) or not isinstance(data, FederatedDataset):
         raise fx.FederatedTypeError(
             f"train needs an Algorithm and a FederatedDataset, but got a {type(algorithm).__name__} and a "
             f"{type(data).__name__}.\nCall it as train(algorithm, state, data, rounds=100)."
+        )
+    if not isinstance(callbacks, Sequence) or not isinstance(early_stopping, EarlyStopping | None):
+        raise fx.FederatedTypeError("`callbacks` takes a list, and `early_stopping` an fx.learning.EarlyStopping(...).")
+    if (algorithm.population or len(data)) < len(data):
+        raise fx.DataError(
+            f"The algorithm's `population` is {algorithm.population}, but there are {len(data)} clients."
         )
     for name, function in [("sampler", sampler), ("evaluate", evaluate), *[("callbacks", x) for x in callbacks]]:
         if function is not None and not callable(function):
@@ -205,6 +215,14 @@ def _require_arguments(
         if sampler or count > len(data):
             problem = "`sampler` draws the cohorts" if sampler else f"there are only {len(data)} clients"
             raise fx.DataError(f"`clients_per_round` is {count}, but {problem}.")
+
+
+def _prefixed(scores: Any) -> Metrics:
+    if not isinstance(scores, Mapping):
+        raise fx.FederatedTypeError(
+            f'`evaluate` must return a dict, such as {{"accuracy": x}}, but gave {scores!r:.60}.'
+        )
+    return {f"eval_{name}": value for name, value in scores.items()}
 
 
 def _require_metric(name: str, metrics: Metrics) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedexec.compiler import LocalFunction
 from fedexec.data._dataset import RowFunction
+from fedexec.data._schema import Schema, schema_of
 from fedexec.language._arrays import HostArray
 from fedexec.language._cohort import ClientId, client_ids
 from fedexec.language._columns import Local, bound_for
@@ -28,6 +29,7 @@ class RemoteHolding:
     lengths: HostArray
     homes: HostArray
     row_type: MemberType
+    schema: Schema | None
 
     def __init__(self, place: Place, recipe: Callable[[PlanWriter], pb.Step]) -> None:
         self.place, self._recipe = place, recipe
@@ -92,12 +94,13 @@ class RemoteHolding:
             ids, lengths, sites, *fields = answer.arrays
             self.ids, self.lengths = client_ids(json.loads(ids.tobytes())), lengths.astype(np.int32)
             self.homes = np.asarray(self.place.slot.sites)[sites]
-            names = answer.reply.description.columns
+            names, told = answer.reply.description.columns, answer.reply.description.schema
+            self.schema = schema_of({x: dict(y) for x, y in json.loads(told)["columns"].items()}) if told else None
             types = [TensorType(field.shape[1:], field.dtype) for field in fields]
             atoms, structure = jax.tree.flatten(dict(zip(names, types, strict=row_type is None)))
             if not self.lengths.shape == self.homes.shape == (len(self.ids),) or np.any(self.lengths < 0):
                 raise DataError("its ids and row counts do not match")
-        except (ValueError, IndexError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise WorkerError(f"{answer.worker} sent a malformed description of its dataset: {error}") from None
         self.row_type = row_type or MemberType(structure, tuple(atoms))
         return self

@@ -252,8 +252,11 @@ class PlanRunner:
         ids = np.frombuffer(json.dumps(dataset.client_ids).encode(), np.uint8)
         arrays = [ids, dataset.row_counts, sites, *[Stacked.zeros(leaf, 0).data for leaf in row.tensors]]
         names = sorted(tree) if isinstance(tree := row.abstract(), dict) else []
-        fingerprint = hashlib.sha256(b"".join([str(row).encode(), *[array.tobytes() for array in arrays]])).digest()
-        return pb.Description(columns=names, fingerprint=fingerprint), arrays
+        schema = json.dumps(self.site.public_schema(dataset.schema)) if dataset.schema else ""
+        fingerprint = hashlib.sha256(
+            b"".join([f"{row}{schema}".encode(), *[array.tobytes() for array in arrays]])
+        ).digest()
+        return pb.Description(columns=names, fingerprint=fingerprint, schema=schema), arrays
 
     def _cohort(self, message: pb.Cohort) -> tuple[PlacingExecutor, Cohort]:
         count, layout, relayed = message.count, layout_of(message.layout), self.site.relayed
@@ -324,7 +327,8 @@ class PlanRunner:
         if not isinstance(column, Ragged) or not capacity:
             return column
         with function.settings.applied():
-            rows = column.rows.entered()
+            column = column.entered()
+        rows = column.rows
         if capacity > rows.capacity:
             self.site.memory.require_room(capacity * rows.type.nbytes)
         return replace(column, rows=rows.with_capacity(capacity))

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 
 from fedexec.data import FederatedDataset
+from fedexec.data._schema import Schema, public
 from fedexec.executors import ComposingExecutor, EagerExecutor
 from fedexec.executors._stacks import Layout, default_children
 from fedexec.language._errors import DataError
@@ -33,6 +35,8 @@ class Site:
     memory_limit: int | None = None
     children: Fleet | None = None
     state_dir: Path | None = None
+    declared: Collection[str] = ()
+    """The columns whose categories a schema gave. Others were found in the data, and may be anything, names too."""
 
     def __post_init__(self) -> None:
         self.memory = MemoryBudget(self.memory_limit)
@@ -49,6 +53,9 @@ class Site:
             self._append(b"")
         except OSError as error:
             raise DataError(f"Cannot write the audit log {self.audit_log}: {error.strerror}.") from error
+
+    def public_schema(self, schema: Schema) -> Schema:
+        return schema if self.relayed else public(schema, schema["columns"] if self.allow_collect else self.declared)
 
     def keepers(self) -> dict[int, KeepingPlace]:
         """A relay's children, by site."""

@@ -339,12 +339,14 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("columns", "fingerprint")
+    __slots__ = ("columns", "fingerprint", "schema")
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedScalarFieldContainer[str]
     fingerprint: bytes
-    def __init__(self, columns: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[bytes] = ...) -> None: ...
+    schema: str
+    def __init__(self, columns: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[bytes] = ..., schema: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("live_ids", "compilations", "connections", "held_bytes", "resident_bytes", "devices", "datasets", "children")

@@ -60,6 +60,8 @@ def test_random_tables_with_gaps_ties_and_offsets(seed):
 
 def test_no_rows_and_wide_numbers():
     assert np.isnan([analytics.mean(DATA.select([]))["y"], analytics.quantiles(DATA.select(["c"]), 0.5)["y"]]).all()
+    with pytest.warns(fx.CheckWarning, match="rounded"):
+        analytics.mean(fx.at_clients([2**24 + 1]))
     with jax.enable_x64(True):
         assert analytics.quantiles(fx.at_clients([2**40 + 1, 2**40 + 4]), 0.5) == 2**40 + 2.5
 
@@ -69,6 +71,7 @@ def test_no_rows_and_wide_numbers():
     [
         (lambda: analytics.histogram(DATA.all(), 10), "needs range"),
         (lambda: analytics.histogram(DATA.all(), [1, 0]), "rising"),
+        (lambda: analytics.histogram(DATA.all(), 4, (1e9, 1e9 + 4)), "equal in float32"),
         (lambda: analytics.quantiles(DATA.all(), 50), "from 0 to 1"),
         (lambda: analytics.quantiles(fx.at_clients([np.zeros(10**6)]), 0.5), "over the limit"),
         (lambda: analytics.mean(DATA), "data.all"),

@@ -208,6 +208,15 @@ def test_under_a_robust_aggregator_one_client_cannot_poison_the_model_state():
     assert algorithm.step(algorithm.init(jnp.zeros(()), model_state=jnp.zeros(())), cohort)[0].model_state == 2
 
 
+def test_the_state_of_another_algorithm_and_an_uncalled_optimiser_are_refused():
+    plain = learning.fed_avg(squared_error, optax.sgd(RATE), **OPTIONS).init(PARAMS)
+    for options in ({"personal": ["b"]}, {"server_optimizer": optax.adam(0.1)}):
+        with pytest.raises(fx.FederatedTypeError, match=r"init\(state.params\)"):
+            learning.fed_avg(squared_error, optax.sgd(RATE), **OPTIONS | options).step(plain, DATA.all())
+    with pytest.raises(fx.FederatedTypeError, match="Call it"):
+        learning.fed_avg(squared_error, optax.sgd, **OPTIONS)
+
+
 class Undeclared(learning.Method):
     def at_client(self, client):
         return client.train()._replace(message=jnp.ones(()))
@@ -237,6 +246,7 @@ def test_refused_when_built(build, options, message):
     ("build", "optimizer", "options", "message"),
     [
         (learning.scaffold, optax.adam(0.1), {"population": 6}, "optax.sgd"),
+        (learning.fed_nova, lambda round: optax.adam(0.01 * round), {}, "optax.sgd"),
         (learning.scaffold, optax.sgd(0.1), {"population": 2}, "more clients than"),
         (learning.fed_avg, optax.sgd(0.1), {"personal": ["head"]}, "matches no parameter.\nThey are: b, w"),
         (learning.fed_avg, optax.sgd(0.1), {"personal": ["*"]}, "nothing to share"),

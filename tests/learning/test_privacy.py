@@ -142,29 +142,45 @@ def test_a_round_that_is_redone_counts_again(tmp_path, target):
             raise Crash
         return algorithm.step(state, cohort, **noise)
 
-    options = {"rounds": 6, "directory": tmp_path, "target_epsilon": target}
+    options = {"rounds": 16, "directory": tmp_path, "target_epsilon": target}
     with pytest.raises(Crash):
         train(dataclasses.replace(algorithm, step=crashing), algorithm.init(PARAMS), DATA, **options)
     _, history = train(algorithm, algorithm.init(PARAMS), DATA, **options)
     releases = [tuple(json.loads(line).values()) for line in (tmp_path / "releases.jsonl").read_text().splitlines()]
-    assert (len(history), len(releases)) == (6, 7)
+    assert (len(history), len(releases)) == (16, 17)
     low, high = independent({release: releases.count(release) for release in releases})
     assert low <= history[-1]["epsilon"] <= high
     assert target is None or 0.99 * target < history[-1]["epsilon"] <= target
     (tmp_path / "releases.jsonl").unlink()
     with pytest.raises(fx.DataError, match="privacy spent so far is unknown"):
-        train(algorithm, algorithm.init(PARAMS), DATA, **options | {"rounds": 7})
+        train(algorithm, algorithm.init(PARAMS), DATA, **options | {"rounds": 17})
 
 
-def test_no_epsilon_unless_train_did_all_the_sampling():
+def test_a_spent_target_ends_the_run_instead_of_drowning_it_in_noise(tmp_path):
+    algorithm, options = private(noise_multiplier=None), {"directory": tmp_path, "target_epsilon": 4.0}
+    state, history = train(algorithm, algorithm.init(PARAMS), DATA, 5, **options)
+    with pytest.warns(UserWarning, match="ends after 0 of its 5 more rounds"):
+        later, lines = train(algorithm, algorithm.init(PARAMS), DATA, 10, **options)
+    assert_close(later, state, rtol=0, atol=0)
+    assert lines == history
+
+
+def test_too_little_noise_is_an_infinite_epsilon(tmp_path):
+    algorithm = private(noise_multiplier=0.01)
+    _, history = train(algorithm, algorithm.init(PARAMS), DATA, 1, directory=tmp_path)
+    assert history[0]["epsilon"] == learning.load_history(tmp_path)[0]["epsilon"] == np.inf
+
+
+def test_no_epsilon_unless_train_did_all_the_sampling(tmp_path):
     algorithm = private()
     state = algorithm.init(PARAMS)
     with pytest.warns(UserWarning, match="`sampler` draws"):
         later, history = train(algorithm, state, DATA, 1, sampler=lambda data, number: data.all())
     with pytest.warns(UserWarning, match="did not sample"):
         history += train(algorithm, later, DATA, 2)[1]
-    seeded = [private(seed=1) for _ in range(2)]
-    (first, lines), (second, _) = (train(algorithm, state, DATA, 3) for algorithm in seeded)
+    seeded = private(seed=1)
+    train(seeded, state, DATA, 1, directory=tmp_path)
+    (first, lines), (second, _) = (train(seeded, state, DATA, 3, directory=where) for where in (None, tmp_path))
     assert_close(first, second, rtol=0, atol=0)
     assert [set(line) for line in history + lines] == [{"round"}] * 5
 
@@ -187,6 +203,6 @@ def test_settings_that_cannot_hold(noise, options, message):
 
 
 def test_a_missing_accountant_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "dp_accounting.pld", None)
+    monkeypatch.setitem(sys.modules, "dp_accounting.pld.privacy_loss_distribution", None)
     with pytest.raises(fx.Error, match=r"fedexec\[privacy\]"):
         learning.calibrate_noise(target_epsilon=1, sampling_rate=0.1, rounds=10, delta=1e-5)

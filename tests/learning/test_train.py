@@ -132,6 +132,21 @@ def test_another_configuration_is_refused_and_left_untouched(run, changes, messa
     assert contents(run) == before
 
 
+@pytest.mark.parametrize(
+    "aggregators",
+    [
+        [fx.aggregators.median(), fx.aggregators.trimmed_mean(0.3)],
+        [fx.aggregators.adaptively_clipped(fx.aggregators.mean(), norm) for norm in (1, 2)],
+    ],
+)
+def test_an_aggregators_settings_count_once_a_round_has_run(tmp_path, aggregators):
+    first, second = (learning.fed_avg(squared_error, optax.sgd(0.05), batch_size=3, aggregator=x) for x in aggregators)
+    train(0, tmp_path, second)
+    train(1, tmp_path, first)
+    with pytest.raises(fx.DataError, match="aggregator"):
+        train(2, tmp_path, second)
+
+
 def test_after_an_upgrade_a_program_that_traces_differently_still_resumes(run, monkeypatch):
     monkeypatch.setattr(optax, "__version__", "99")
     with pytest.warns(learning.CheckpointWarning, match="another optax"):
@@ -227,6 +242,9 @@ def test_a_run_in_format_1_still_opens(tmp_path):
         ({"sampler": print}, "`sampler` draws"),
         ({"evaluate": DATA}, "`evaluate` takes a function"),
         ({"data": DATA.all()}, "needs an Algorithm and a FederatedDataset"),
+        ({"evaluate": lambda state: 0.5}, "must return a dict"),
+        ({"callbacks": print}, "takes a list"),
+        ({"algorithm": scaffold(population=3)}, "there are 6 clients"),
         ({"delta": 1e-5}, "no dp_mean"),
         ({"early_stopping": learning.EarlyStopping("accuracy")}, "watches 'accuracy'"),
         ({"directory": __file__}, "Cannot use"),

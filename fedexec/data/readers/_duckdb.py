@@ -1,0 +1,278 @@
+"""CSV, Parquet, JSON and data frames as columns of cells. DuckDB does the parsing."""
+
+import csv
+import glob
+import gzip
+import mmap
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedexec.data._extras import imported
+from fedexec.data._schema import tidy
+from fedexec.data.readers._cells import MISSING, Cells, Text
+from fedexec.language._errors import DataError
+
+Choose = Callable[[list[str]], dict[str, tuple[str, bool]]]
+"""From a table's column names: for each that is wanted, its new name and whether it must be read as text."""
+
+_HEAD_ROWS = 200
+_MOST_COLUMNS = 20_000
+_MOST_FETCHED_AS_STRINGS = 20_000  # rows. Of more, DuckDB finds the distinct values.
+_NUMBER_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+class Table(NamedTuple):
+    columns: dict[str, Cells]
+    where: Callable[[int], str]
+
+
+@contextmanager
+def reader() -> Iterator["Reader"]:
+    duckdb = imported("duckdb", "tables", "Reading tables")
+    with tempfile.TemporaryDirectory(prefix="fedexec-") as scratch:
+        settings = {"autoinstall_known_extensions": False, "temp_directory": scratch}
+        with duckdb.connect(config=settings) as connection:
+            connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
+            yield Reader(connection, Path(scratch), duckdb.Error)
+
+
+class Reader:
+    """Names and paths never enter a query as text: columns go by position, and the rest are parameters."""
+
+    def __init__(self, connection: Any, scratch: Path, failure: type[Exception]) -> None:
+        self._run, self._register, self._scratch, self._failure = (
+            connection.execute,
+            connection.register,
+            scratch,
+            failure,
+        )
+        self._separators: dict[str, str] = {}
+
+    def read(self, source: Any, kind: str, choose: Choose) -> Table:
+        try:
+            return self._delimited(source, choose) if kind == "csv" else self._typed(source, kind, choose)
+        except UnicodeDecodeError:
+            raise DataError(f"{source} is not UTF-8 text.\nSave it as UTF-8, or as 'CSV UTF-8' in Excel.") from None
+        except (self._failure, OSError, EOFError, csv.Error) as error:
+            name = "the table" if kind == "frame" else source
+            raise DataError(f"Cannot read {name}: {' '.join(str(error).split(chr(10) * 2)[0].split())[:400]}") from None
+
+    def _delimited(self, path: Path, choose: Choose) -> Table:
+        file = self._with_one_line_end(path)
+        separator = self._separator(file)
+        head = list(islice(_records(file, separator), _HEAD_ROWS))
+        names, start, skipped = _header(head, path)
+        chosen = choose(names)
+
+        def is_plain(index: int) -> bool:
+            cells = {row[index].strip() for _, row in head[start:] if index < len(row)}.difference(MISSING)
+            decimals = {len(cell.partition(".")[2]) for cell in cells} - {0}
+            return bool(cells) and all(map(_PLAIN_NUMBER.fullmatch, cells)) and (separator, decimals) != (";", {3})
+
+        options = (
+            "auto_detect=false, header=false, quote='\"', escape='\"', store_rejects=true, hive_partitioning=false"
+        )
+        columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(names)))
+        cells = ", ".join(f"c{index}" for index in range(len(names)))
+        source = (
+            f"read_csv($file, delim=$separator, skip={skipped}, columns={{{columns}}}, compression='none', {options})"
+        )
+        source += f" WHERE coalesce(c0 > ' ' AND c0 NOT LIKE ' %', false) OR trim(concat({cells})) != ''"
+        wanted = {
+            names.index(name): not is_text and is_plain(names.index(name)) for name, (_, is_text) in chosen.items()
+        }
+        self._run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
+        found = self._cells(source, {"file": _literal(file), "separator": separator}, wanted, separator == ";")
+        rejected = (
+            "SELECT line, error_type, csv_line FROM reject_errors WHERE trim(csv_line, ?) != '' ORDER BY line LIMIT 1"
+        )
+        for line, problem, text in self._run(rejected, [f" \t\n{separator}"]).fetchall():
+            raise DataError(
+                f"{path}, line {line}: {problem.lower()}, where the header has {len(names)} columns: "
+                f"{text.strip()[:100]!r}.\nCorrect or remove that line. A value with {separator!r} in it needs quotes."
+            )
+
+        def where(row: int) -> str:
+            line = next(islice(_records(path, separator), start + row, None), (None,))[0]
+            return f"{path}, line {line}"
+
+        columns_read = {chosen[name][0]: found[names.index(name)] for name in chosen}
+        unnamed = {f"column {index + 1}" for index, name in enumerate(head[start - 1][1]) if not name.strip()}
+        return Table({name: x for name, x in columns_read.items() if name not in unnamed or not _is_blank(x)}, where)
+
+    def _typed(self, table: Any, kind: str, choose: Choose) -> Table:
+        parameters: dict[str, Any] = {} if kind == "frame" else {"file": _literal(table)}
+        source = {
+            "frame": "frame",
+            "parquet": "read_parquet($file, hive_partitioning=false)",
+            "json": "read_json($file, sample_size=-1, map_inference_threshold=-1, hive_partitioning=false)",
+        }[kind]
+        if kind == "frame":
+            self._register("frame", table)
+        types = {name: sql for name, sql, *_ in self._run(f"DESCRIBE FROM {source}", parameters).fetchall()}
+        if kind == "json":  # text stays as it was typed, whatever it looks like
+            types = {
+                name: x if _NUMBER_TYPES.match(x) or x.endswith(("]", ")")) else "VARCHAR" for name, x in types.items()
+            }
+            source, parameters = (
+                "read_json($file, columns=$types, hive_partitioning=false)",
+                parameters | {"types": types},
+            )
+        source += f" AS given({', '.join(f'c{index}' for index in range(len(types)))})"
+        chosen, names, label = choose(list(types)), list(types), "the table" if kind == "frame" else table
+
+        def where(row: int) -> str:
+            return f"{label}, {'record' if kind == 'json' else 'row'} {row + 1}"
+
+        found, scalars = dict[int, Cells](), {}
+        for name in chosen:
+            index, sql = names.index(name), types[name]
+            if _NUMBER_TYPES.match(sql.replace("BOOLEAN", "INTEGER")) and (sql.endswith("]") or sql == "FLOAT"):
+                found[index] = _stacked(self._run(f"SELECT c{index} FROM {source}", parameters), name, where)
+            elif sql.endswith("]") or sql.startswith(("STRUCT", "MAP", "UNION", "BLOB")):
+                raise DataError(
+                    f"Column {name!r} of {label} holds {sql[:80]}.\nFlatten it, or leave it out with `columns`."
+                )
+            else:
+                scalars[index] = bool(_NUMBER_TYPES.fullmatch(sql))
+        found |= self._cells(source, parameters, scalars, False) if scalars else {}
+        return Table({chosen[name][0]: found[names.index(name)] for name in chosen}, where)
+
+    def _cells(
+        self, source: str, parameters: Any, is_numeric: dict[int, bool], groups_with_points: bool
+    ) -> dict[int, Cells]:
+        """A column that turns out not to be of plain numbers, each exact as a float, is read again as text."""
+        markers = ", ".join(f"'{marker}'" for marker in MISSING)
+
+        def selected(cell: str, as_number: bool) -> str:
+            if not as_number:
+                return f"coalesce({cell}::VARCHAR, '') AS {cell}"
+            unread = f"CASE WHEN coalesce({cell}::VARCHAR, '') IN ({markers}) THEN 'nan' ELSE 'inf' END::DOUBLE"
+            return f"coalesce(try_cast({cell} AS DOUBLE), {unread}) AS {cell}"
+
+        cells = ", ".join(selected(f"c{index}", as_number) for index, as_number in is_numeric.items())
+        self._run(f"CREATE OR REPLACE TEMP TABLE cells AS SELECT {cells} FROM {source}", parameters)
+        is_long, coded = self._run("SELECT count(*) FROM cells").fetchone()[0] > _MOST_FETCHED_AS_STRINGS, {}
+        for index in [index for index, as_number in is_numeric.items() if is_long and not as_number]:
+            self._run(f"CREATE OR REPLACE TYPE e{index} AS ENUM (SELECT DISTINCT c{index} FROM cells)")
+            coded[index] = self._run(f"SELECT enum_range(NULL::e{index})").fetchone()[0]
+        cells = ", ".join(f"enum_code(c{i}::e{i}) AS c{i}" if i in coded else f"c{i}" for i in is_numeric)
+        arrays = dict(zip(is_numeric, self._run(f"SELECT {cells} FROM cells").fetchnumpy().values(), strict=True))
+        self._run("DROP TABLE cells")
+        text = partial(Text.of, may_group_with_points=groups_with_points)
+        found: dict[int, Cells] = {
+            index: array
+            if is_numeric[index]
+            else Text(array, coded[index], groups_with_points)
+            if is_long
+            else text(array)
+            for index, array in arrays.items()
+        }
+        doubtful = [i for i in arrays if is_numeric[i] and np.fmax.reduce(np.abs(arrays[i]), initial=0) >= 2**53]
+        return found | (
+            self._cells(source, parameters, dict.fromkeys(doubtful, False), groups_with_points) if doubtful else {}
+        )
+
+    def _with_one_line_end(self, path: Path) -> Path:
+        """DuckDB's strict mode, which no damaged line gets past, takes no mixture of them."""
+        if not path.stat().st_size:
+            raise DataError(f"{path} is empty.")
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if not _is_gzipped(path) and data.find(b"\r") < 0:
+                return path
+        copy = self._scratch / "table.csv"
+        with _opened(path) as text, copy.open("w", encoding="utf-8", newline="") as plain:
+            shutil.copyfileobj(text, plain, 1 << 22)
+        return copy
+
+    def _separator(self, file: Path) -> str:
+        with _opened(file) as text:
+            first = text.readline(1 << 20)
+        if first not in self._separators:  # sniffing takes most of the time of a small file
+            options = (
+                "all_varchar=true, ignore_errors=true, sample_size=1000, quote='\"', escape='\"', compression='none'"
+            )
+            self._separators[first] = self._run(
+                f"SELECT Delimiter FROM sniff_csv(?, {options})", [_literal(file)]
+            ).fetchone()[0]
+        return self._separators[first]
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _opened(path: Path) -> Any:
+    return (gzip.open if _is_gzipped(path) else open)(path, "rt", encoding="utf-8-sig")
+
+
+def _literal(path: Path) -> str:
+    return glob.escape(str(path.absolute()))
+
+
+def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank, each with the number of its last line."""
+    with _opened(path) as text:
+        rows = csv.reader(text, delimiter=separator)
+        yield from ((rows.line_num, row) for row in rows if "".join(row).strip())
+
+
+def _header(head: list[tuple[int, list[str]]], path: Path) -> tuple[list[str], int, int]:
+    """The names, the index of the first record of data, and the number of lines before it. A title fills few cells."""
+    filled = [sum(bool(cell.strip()) for cell in row) for _, row in head]
+    if not head:
+        raise DataError(f"{path} is empty.")
+    index = next(
+        index
+        for index, count in enumerate(filled)
+        if 2 * count > max(filled[:50]) or ((index, len(head[0][1])) == (0, 2) == (0, count + 1) and not head[0][1][0])
+    )
+    line, cells = head[index]
+    names = [tidy(cell) or f"column {position}" for position, cell in enumerate(cells, 1)]
+    if all(_PLAIN_NUMBER.fullmatch(cell.strip() or "0") for cell in cells):
+        raise DataError(f"{path}, line {line}: this looks like data, and not like column names.\nAdd a header line.")
+    if len(names) > _MOST_COLUMNS:
+        raise DataError(
+            f"{path} has {len(names):,} columns, over the limit of {_MOST_COLUMNS:,}.\nUse Parquet with lists."
+        )
+    if len(set(names)) < len(names):
+        twice = next(name for position, name in enumerate(names) if name in names[:position])
+        raise DataError(
+            f"{path}, line {line}: two columns are named {twice!r}.\nGive it one header line, of distinct names."
+        )
+    return names, index + 1, line
+
+
+def _is_blank(cells: Cells) -> bool:
+    return isinstance(cells, Text) and not "".join(cells.values).strip()
+
+
+def _stacked(result: Any, name: str, where: Callable[[int], str]) -> Any:
+    """A column of lists of numbers, which must all have one shape."""
+
+    def plain(value: Any) -> Any:
+        if getattr(value, "dtype", None) == object and value.size:  # noqa: E721
+            return np.stack(list(map(plain, value)))
+        return (
+            value.astype(np.result_type(value, np.float32)).filled(np.nan)
+            if np.ma.is_masked(value)
+            else np.asarray(value)
+        )
+
+    (column,) = result.fetchnumpy().values()
+    try:
+        return plain(column)
+    except (ValueError, TypeError, AttributeError):
+        shapes = [np.shape(cell) for cell in column]
+        row = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        raise DataError(f"{where(row)}: the lists in column {name!r} differ in length.\nPad them to one.") from None

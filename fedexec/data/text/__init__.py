@@ -1,0 +1,1 @@
+"""Text: tokenising it, and making rows of it."""
