@@ -86,3 +86,13 @@ def test_the_banded_convolution_of_niid_bench(monkeypatch):
     images, kernel = (random.integers(-3, 4, shape).astype("f4") for shape in [(2, 9, 12, 3), (4, 5, 3, 6)])
     expected = lax.conv_general_dilated(images, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
     np.testing.assert_array_equal(importlib.import_module("niid_bench").convolve(images, kernel), expected)
+
+
+@pytest.mark.slow
+def test_the_transformer_beats_a_unigram_model(tmp_path):
+    random, phrases = np.random.default_rng(0), ["the king is dead", "long live the queen", "what light is this", "go"]
+    speeches = [f"Lord {random.integers(9)}:\n{', '.join(random.choice(phrases, 6))}.\n" for _ in range(300)]
+    (tmp_path / "play.txt").write_text("\n".join(speeches))
+    done = script("simulations/shakespeare.py", tmp_path / "play.txt", "--rounds", "20")
+    found = re.search(r"9 speakers.*perplexity: ([\d.]+) \(unigram: ([\d.]+)\)\nsample: \w", done.stdout, re.DOTALL)
+    assert float(found[1]) < float(found[2]) / 2

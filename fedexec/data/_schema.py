@@ -103,7 +103,10 @@ def agreed(schemas: Mapping[str, Schema], dataset: str) -> Schema:
             if known.get("blank"):
                 columns[name] = worker, column
             elif not column.get("blank") and any(known.get(x) != column.get(x) for x in ("type", "digest")):
-                kinds = [f"{len(x['categories'])} categories" if "digest" in x else x["type"] for x in (known, column)]
+                kinds = [
+                    f"{len(x['categories'])} categories" if "digest" in x else x.get("type", "numbers")
+                    for x in (known, column)
+                ]
                 raise DataError(
                     f"The codes or the type of column {name!r} of {dataset!r} disagree: {first} has {kinds[0]}, and "
                     f"{worker} has {'other ones' if kinds[0] == kinds[1] else kinds[1]}.\nStart all workers with one "

@@ -160,10 +160,10 @@ def test_loading_an_npz_file(tmp_path):
     data = fx.data.load(path, "who", ["x", "y"])
     assert (data.client_ids, data["b"]["y"].tolist(), data["7"]["x"].tolist()) == (["b", "007", "7"], [1, 3], [[6, 7]])
     assert fx.data.load(path, columns=["y"]).client_ids == ["visits"]
+    assert fx.data.load(path, columns=["who"]).schema["columns"]["who"]["categories"] == ["007", "7", "b"]
     (tmp_path / "cut.npz").write_bytes(path.read_bytes()[:100])
     for arguments, message in [
         ((path, "who"), "column 'note'.*\n.*never loaded"),
-        ((path, None, ["who"]), "'who'.*not numeric"),
         ((path, "whom", ["x"]), "no column 'whom'.*'who', 'x'"),
         ((path, "x", ["y"]), "one string or integer"),
         ((tmp_path / "absent.npz",), "Cannot read"),

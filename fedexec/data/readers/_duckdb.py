@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -98,7 +98,7 @@ class Reader:
         )
         for line, problem, text in self._run(rejected, [f" \t\n{separator}"]).fetchall():
             raise DataError(
-                f"{path}, line {line}: {problem.lower()}, where the header has {len(names)} columns: "
+                f"{path}, line {line}: {problem.lower().replace('unquoted value', 'an unclosed quote')}, where the header has {len(names)} columns: "
                 f"{text.strip()[:100]!r}.\nCorrect or remove that line. A value with {separator!r} in it needs quotes."
             )
 
@@ -137,7 +137,9 @@ class Reader:
         found, scalars = dict[int, Cells](), {}
         for name in chosen:
             index, sql = names.index(name), types[name]
-            if _NUMBER_TYPES.match(sql.replace("BOOLEAN", "INTEGER")) and (sql.endswith("]") or sql == "FLOAT"):
+            if _NUMBER_TYPES.match(sql.replace("BOOLEAN", "INTEGER")) and (
+                sql.endswith("]") or sql == "FLOAT" or (chosen[name][1] and "INT" in sql and "HUGE" not in sql)
+            ):
                 found[index] = _stacked(self._run(f"SELECT c{index} FROM {source}", parameters), name, where)
             elif sql.endswith("]") or sql.startswith(("STRUCT", "MAP", "UNION", "BLOB")):
                 raise DataError(
@@ -196,16 +198,22 @@ class Reader:
         return copy
 
     def _separator(self, file: Path) -> str:
+        """Sniffed strictly, a damaged line makes a file one column. Sniffed leniently, a title does."""
         with _opened(file) as text:
             first = text.readline(1 << 20)
         if first not in self._separators:  # sniffing takes most of the time of a small file
-            options = (
-                "all_varchar=true, ignore_errors=true, sample_size=1000, quote='\"', escape='\"', compression='none'"
-            )
-            self._separators[first] = self._run(
-                f"SELECT Delimiter FROM sniff_csv(?, {options})", [_literal(file)]
-            ).fetchone()[0]
+            (width, lenient), (strict_width, strict) = self._sniffed(file, True), self._sniffed(file, False)
+            plain = max(",;\t", key=first.count)
+            self._separators[first] = strict if strict_width >= 2 * width else lenient if width > 1 else plain
         return self._separators[first]
+
+    def _sniffed(self, file: Path, lenient: bool) -> tuple[int, str]:
+        options = "all_varchar=true, sample_size=1000, quote='\"', escape='\"', compression='none'"
+        query = f"SELECT len(Columns), Delimiter FROM sniff_csv(?, ignore_errors=?, {options})"
+        with suppress(self._failure):  # reading it will name the line
+            width, separator = self._run(query, [_literal(file), lenient]).fetchone()
+            return width, separator
+        return 1, ","
 
 
 def _is_gzipped(path: Path) -> bool:

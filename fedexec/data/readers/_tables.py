@@ -117,13 +117,14 @@ def _dataset(
         ids, lengths, order = _grouped(cells.pop(_OWNER), str(request.client_column), where)
     for name in list(cells):
         column, declared = cells.pop(name), request.column(name) if request.schema else {}
-        if declared or isinstance(column, Text) or not keeps_arrays:
+        if declared or isinstance(column, Text) or (not keeps_arrays and column.ndim == 1):
             conversion = Conversion(name, column, declared, where)
             column, columns[name] = conversion.array(), conversion.column
+        columns.setdefault(name, {})
         fields[name] = Stacked(column)
     leaves, structure = jax.tree.flatten(fields)
     dataset = FederatedDataset._packed(structure, leaves, lengths, ids, order)
-    dataset.schema = schema_of(columns) if columns else None
+    dataset.schema = schema_of(columns) if any(columns.values()) or not keeps_arrays else None
     return dataset
 
 
