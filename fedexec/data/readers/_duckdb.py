@@ -97,8 +97,9 @@ class Reader:
             "SELECT line, error_type, csv_line FROM reject_errors WHERE trim(csv_line, ?) != '' ORDER BY line LIMIT 1"
         )
         for line, problem, text in self._run(rejected, [f" \t\n{separator}"]).fetchall():
+            problem = problem.lower().replace("unquoted value", "an unclosed quote")
             raise DataError(
-                f"{path}, line {line}: {problem.lower().replace('unquoted value', 'an unclosed quote')}, where the header has {len(names)} columns: "
+                f"{path}, line {line}: {problem}, where the header has {len(names)} columns: "
                 f"{text.strip()[:100]!r}.\nCorrect or remove that line. A value with {separator!r} in it needs quotes."
             )
 
