@@ -1,5 +1,6 @@
 """The `fedexec` command."""
 
+import warnings
 from typing import Any
 
 import click
@@ -14,10 +15,16 @@ from fedexec.cli._train import train
 from fedexec.cli._worker import worker
 
 
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    click.echo(f"Warning: {message}", err=True)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
         except fx.Error as error:
             raise click.ClickException(str(error)) from error
 

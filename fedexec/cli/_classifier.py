@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,21 +61,24 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def fit(data: fx.data.FederatedDataset, settings: Training, asked_for: bool = False, save: bool = True) -> None:
-    """`asked_for` says that the user chose the columns."""
+def fit(data: fx.data.FederatedDataset, settings: Training, columns: Sequence[str] = (), save: bool = True) -> None:
+    """`columns` are those that the user chose, if any."""
     import optax
 
     started, names = time.perf_counter(), _column_names(data)
     label = matching(settings.label, names, "The data") if settings.label else _usual_label(names)
+    names = list(dict.fromkeys(matching(name, names, "The data") for name in columns)) or names
     _require_settings(data, settings)
     if data.row_type.abstract()[label].shape:
         raise click.BadParameter(f"{label!r} has several values in a row.", param_hint="--label")
-    labelled = data.filter(lambda row: row[label] == row[label])
+    labelled = data
+    if jnp.issubdtype(data.row_type.abstract()[label].dtype, jnp.floating):
+        labelled = data.filter(lambda row: row[label] == row[label])
     train, test = labelled.split(settings.test_fraction, settings.seed)
     if not (train.row_counts.any() and test.row_counts.any()):
         raise click.ClickException(f"{labelled.row_counts.sum()} row(s) with a label are too few to hold some out.")
     classes, majority = _classes(labelled, train, label)
-    features, left_out = chosen_features(train, [name for name in names if name != label], asked_for)
+    features, left_out = chosen_features(train, [name for name in names if name != label], bool(columns))
     if not features:
         raise click.ClickException(f"No column is left to learn from: {left_out or 'there is only the label'}.")
 
@@ -107,6 +110,8 @@ def fit(data: fx.data.FederatedDataset, settings: Training, asked_for: bool = Fa
         categories = data.schema["columns"].get(label, {}).get("categories") if data.schema else None
         named = [categories[x] if categories and categories[x] is not None else x for x in classes]
         described = {"format": MODEL_FORMAT, "label": label, "classes": named, "features": features}
+        if None in [*(categories or ()), *[name for feature in features for name in feature.get("categories", ())]]:
+            click.echo("The model has codes without names. For those, start the workers with --schema.", err=True)
         _write(settings.output, described | {name: x.tolist() for name, x in state.params.items()})
 
 

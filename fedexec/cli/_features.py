@@ -14,7 +14,7 @@ Feature = dict[str, Any]
 """`column`, and either `categories` or the `mean` and `scale` of each of its values."""
 
 _MOST_CATEGORIES = 200
-_IDENTIFIER = re.compile(r"(.*[\W_])?(?i:id|uuid)|.*[a-z](Id|ID)|(?i:index|column 1|unnamed: 0)")
+_IDENTIFIER = re.compile(r"(.*[\W_])?(?i:id|uuid)|.*[a-z](Id|ID)|(?i:index|column 1|unnamed: 0|__index_level_\d+__)")
 
 
 def chosen_features(

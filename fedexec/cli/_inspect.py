@@ -29,7 +29,7 @@ def inspect(data: Path, reading: Reading, label: str | None, plot: Path | None, 
         raise click.UsageError("--plot needs --label.")
     if save_schema and save_schema.exists():
         raise click.BadParameter(f"{save_schema} exists already.", param_hint="--save-schema")
-    dataset = reading.load(data)
+    dataset = reading.with_column(label).load(data)
     counts = dataset.row_counts
     click.echo(f"{len(dataset):,} clients, {counts.sum():,} rows")
     click.echo(f"rows per client: least {counts.min():,}, median {np.median(counts):g}, most {counts.max():,}")
@@ -114,7 +114,7 @@ def _labels(label: str, array: Any, lengths: Any, categories: list[str] | None) 
     first = owners < len(table)
     table[owners[first], kinds[first]] = counts[first]
     return (
-        ["missing" if x != x else categories[int(x)] if categories else f"{x:g}" for x in values.tolist()],
+        ["missing" if x != x else categories[int(x)] if categories else f"{x:.15g}" for x in values.tolist()],
         table,
         float(skew),
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ class Reading:
     columns: list[str]
     schema: Path | None
     split: str | None
+
+    def with_column(self, name: str | None) -> "Reading":
+        return replace(self, columns=[*self.columns, name]) if self.columns and name else self
 
     def load(self, path: Path, client_id: str | None = None) -> fx.data.FederatedDataset:
         columns = self.columns or None

@@ -31,10 +31,8 @@ def simulate(data: Path | None, reading: Reading, clients: int | None, **options
         click.echo("no DATA was given, so this is synthetic(1, 1)")
         fit(fx.data.synthetic(1, 1, clients=clients or 30, seed=settings.seed), settings, save=bool(settings.output))
         return
-    if reading.columns and settings.label:
-        reading.columns.append(settings.label)
-    dataset = reading.load(data)
+    dataset = reading.with_column(settings.label).load(data)
     if clients or (len(dataset) == 1 and not reading.client_column):
         dataset = fx.data.split_iid(dataset, clients or min(10, int(dataset.row_counts.sum())), settings.seed)
         click.echo(f"the rows are dealt at random among {len(dataset)} clients")
-    fit(dataset, settings, asked_for=bool(reading.columns))
+    fit(dataset, settings, reading.columns)

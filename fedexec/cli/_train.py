@@ -7,6 +7,7 @@ import click
 
 import fedexec as fx
 from fedexec.cli._classifier import Training, fit, training_options
+from fedexec.cli._reading import listed
 
 
 @click.command(epilog="Example: fedexec train --worker 127.0.0.1:7001 --worker 127.0.0.1:7002 --label outcome")
@@ -17,8 +18,11 @@ from fedexec.cli._classifier import Training, fit, training_options
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="A coordinator's folder from `fedexec certs`. Not needed on loopback.",
 )
+@click.option("--columns", multiple=True, metavar="A,B", help="Learn from these columns only.")
 @training_options
-def train(workers: tuple[str, ...], dataset: str | None, credentials: Path | None, **options: Any) -> None:
+def train(
+    workers: tuple[str, ...], dataset: str | None, credentials: Path | None, columns: tuple[str, ...], **options: Any
+) -> None:
     """As `fedexec simulate`, on data that stays with the workers. Only aggregates leave them."""
     from fedexec import rpc
 
@@ -34,4 +38,4 @@ def train(workers: tuple[str, ...], dataset: str | None, credentials: Path | Non
                 raise click.ClickException(
                     f"{slot.label} holds no dataset {dataset!r}. Start it with --data {dataset}=PATH."
                 )
-        fit(runtime.dataset(dataset), Training(**options))
+        fit(runtime.dataset(dataset), Training(**options), listed(columns))

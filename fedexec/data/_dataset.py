@@ -165,6 +165,8 @@ class FederatedDataset:
         random, lengths, owners = generator(seed), self._column.lengths, self._owners()
         if by == "clients":
             held_out = random.permutation(len(self)) < round(test_fraction * len(self))
+            if held_out.all() or not held_out.any():
+                raise bad_data(f"{test_fraction} of {len(self)} clients leaves a part with none", 'Split by="rows".')
             return self._keeping(~held_out[owners], ~held_out), self._keeping(held_out[owners], held_out)
         ranks = np.empty(len(owners), np.intp)
         ranks[np.lexsort((random.random(len(owners)), owners))] = np.arange(len(owners))

@@ -29,6 +29,10 @@ _KINDS = {
     "hdf5": r"\.(h5|hdf5)",
     "idx": r"[-.]images[-.]idx\d-\w+(\.gz)?",
 }
+_NO_DATA = re.compile(
+    r"[.~_].*|(readme|licen[sc]e|schema).*|model(-\d+)?\.json|thumbs\.db|.*\.(md|pdf|docx?|png|jpg|svg|py|ipynb|r|ini)",
+    re.IGNORECASE,
+)
 _TABLES = ("csv", "json", "parquet")
 _FORMATS = (
     "It reads .csv, .tsv, .parquet, .jsonl, LEAF's .json, .sqlite, .h5, .npz, *-images-idx3-ubyte and saved datasets. "
@@ -129,13 +133,12 @@ def _kind_of(file: Path) -> tuple[Any, str]:
 
 
 def _files_in(folder: Path) -> dict[Path, tuple[Any, str]]:
-    """Hidden files, editors' lock files and notes are no data."""
-    found = {file: _kind_of(file) for file in sorted(folder.iterdir()) if file.is_file() and file.name[0] not in ".~"}
-    found = {file: kind for file, kind in found.items() if kind[0] and kind[1].lower() not in ("readme", "schema")}
-    names = {name for _, name in found.values()}
-    for file in folder.glob("[!.~]*") if found else ():
-        if file.suffix.lower() in (".xlsx", ".xls", ".ods") and file.stem not in names:
-            raise DataError(f"{file} would be left out.\nExport it as CSV, or move it elsewhere.")
+    files = [file for file in sorted(folder.iterdir()) if file.is_file() and not _NO_DATA.fullmatch(file.name)]
+    found = {file: kind for file in files if (kind := _kind_of(file))[0]}
+    stems = {name for _, name in found.values()}
+    unread = [file.name for file in files if file not in found and file.stem not in stems and "labels" not in file.name]
+    if found and unread:
+        raise DataError(f"{folder} has files of no known format: {', '.join(unread[:5])}.\nMove them. {_FORMATS}.")
     return found
 
 

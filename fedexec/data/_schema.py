@@ -27,6 +27,7 @@ _FIELDS: dict[str, Any] = {
     "format": str,
     "blank": bool,
 }
+_RAISED = re.compile("[\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u209f]")  # NFKC would make 102 of ten squared
 
 
 def schema_of(columns: Mapping[str, Column]) -> Schema:
@@ -62,11 +63,14 @@ def _checked(name: str, given: Any) -> Column:
 
 def tidy(cell: str) -> str:
     """Without the differences that a reader cannot see."""
-    return cell.strip() if cell.isascii() else unicodedata.normalize("NFKC", cell).strip()
+    if cell.isascii():
+        return cell.strip()
+    return unicodedata.normalize("NFC" if _RAISED.search(cell) else "NFKC", cell).strip()
 
 
 def folded(category: str) -> str:
-    return " ".join(category.casefold().rstrip(".").split())
+    """pandas writes the code 1 as 1.0 if its column has a blank."""
+    return " ".join(re.sub(r"^(-?\d+)\.0$", r"\1", category).casefold().rstrip(".").split())
 
 
 def matching(name: str, names: Iterable[str], source: object) -> str:

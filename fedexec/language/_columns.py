@@ -178,7 +178,7 @@ class Rows:
             except DataError as error:
                 raise DataError(
                     f"The {column.data.dtype} values of rows{jax.tree_util.keystr(path)} do not fit 32 bits, and JAX's "
-                    'x64 mode is off.\nLeave that column out, or call jax.config.update("jax_enable_x64", True).'
+                    'x64 mode is off.\nLoad it without that column, or call jax.config.update("jax_enable_x64", True).'
                 ) from error
         return dataclasses.replace(Rows.pack(self.structure, [fields]), is_population=self.is_population)
 

@@ -165,7 +165,7 @@ def test_loading_an_npz_file(tmp_path):
     for arguments, message in [
         ((path, "who"), "column 'note'.*\n.*never loaded"),
         ((path, "whom", ["x"]), "no column 'whom'.*'who', 'x'"),
-        ((path, "x", ["y"]), "one string or integer"),
+        ((path, "x", ["y"]), "a string or an integer in every row"),
         ((tmp_path / "absent.npz",), "Cannot read"),
         ((tmp_path / "cut.npz",), "not an .npz"),
     ]:

@@ -10,7 +10,7 @@ import pytest
 
 import fedexec as fx
 from fedexec.data import load
-from fedexec.data.readers import _duckdb
+from fedexec.data.readers import _csv_head, _duckdb
 
 CLEAN = """site,age,dose,sex,smoker,seen
 007,63,2.5,Male,true,2024-01-31
@@ -57,6 +57,7 @@ def file(tmp_path):
         "\ufeff" + CLEAN.replace("\n", "\r\n", 2).rstrip(),
         "Visits in 2024,,,,,\n\n" + CLEAN.replace("\n7", "\n  \n,,,,,\n\n7"),
         "Exported\n" + SEMICOLONS,
+        '"Visits\nin 2024",,,,,\n' + CLEAN.replace("age", '"age\n"'),
         SEMICOLONS.replace("1200.5", "1.200,5").replace("2.5", "2,5").replace("-0.", "\N{MINUS SIGN}0,"),
         CLEAN.replace("1200.5", '"1,200.5"').replace("41,NA", "4.1e1,null"),
         CLEAN.replace("site", "SITE ").replace("Male,TRUE", "male.,True"),
@@ -69,7 +70,7 @@ def test_a_file_as_people_save_it(file, text):
 
 def test_a_long_file_takes_the_same_values(file, monkeypatch):
     monkeypatch.setattr(_duckdb, "_MOST_FETCHED_AS_STRINGS", 1)
-    monkeypatch.setattr(_duckdb, "_HEAD_ROWS", 2)
+    monkeypatch.setattr(_csv_head, "_HEAD_RECORDS", 2)
     assert_expected(load(file(CLEAN.replace("1200.5", '"1,200.5"')), "site"))
 
 
@@ -107,9 +108,42 @@ def test_a_folder_has_a_client_for_each_file_and_one_set_of_codes(file, tmp_path
         load(tmp_path / "sites")
 
 
+def test_each_file_of_a_folder_has_its_own_spellings(file, tmp_path):
+    file("x,day,code\n1.125,01/13/1970,1.0\n7,01/02/1970,\n", "sites/us.csv")
+    file("x;day;code\n1,5;13/01/1970;1\n2,5E-1;01/02/1970;2\n", "sites/de.csv")
+    expected = {
+        "de": {"x": [1.5, 0.25], "day": [12, 31], "code": [0, 1]},
+        "us": {"x": [1.125, 7], "day": [12, 1], "code": [0, NAN]},
+    }
+    np.testing.assert_equal(
+        contents(load(tmp_path / "sites", schema={"x": {}, "day": {}, "code": "category"})), expected
+    )
+    file("", "sites/fr.csv.zip")
+    with pytest.raises(fx.DataError, match=r"no known format: fr\.csv\.zip"):
+        load(tmp_path / "sites")
+
+
+def test_what_pandas_writes_and_holds(file):
+    assert list(load(file("land,2019,2021\nA,1,2\n")).schema["columns"]) == ["land", "2019", "2021"]
+    assert load(file(",,v\nA,x,1\nB,y,2\n")).row_counts.tolist() == [2]
+    np.testing.assert_equal(load(file('v\n1\n""\n\n2\n'))["table"]["v"], [1, NAN, 2])
+    frame = pd.DataFrame({"who": [7] * 10_001, "x": [1] * 10_001}, dtype=object)
+    frame.loc[4321] = "007", 2.5
+    assert load(frame, "who")["007"]["x"].tolist() == [2.5]
+    given = {
+        "x": pd.array(["u", None], dtype="string"),
+        "y": np.ma.masked_equal([-9, 1], -9),
+        "z": np.float32([0.1, 1]),
+    }
+    data = load(given, columns=list("xyz"), schema={"z": {"missing": [0.1]}})
+    np.testing.assert_equal(contents(data), {0: {"x": [0, NAN], "y": [NAN, 1], "z": [NAN, 1]}})
+
+
 def test_large_integers_stay_exact(file, tmp_path):
-    rows = load(file("a,b,c\n16777217,9007199254740993,16777216\n1,2,3\n"))["table"]
-    assert [(x.dtype, x[0]) for x in rows.values()] == [("i8", 16777217), ("i8", 9007199254740993), ("f8", 16777216)]
+    with pytest.warns(UserWarning, match="'a' has whole numbers such as 16777217") as warned:
+        rows = load(file("a,b,c\n16777217,9007199254740993,20000000\n,2,\n"))["table"]
+    assert [(x.dtype, x[0]) for x in rows.values()] == [("f8", 16777217), ("i8", 9007199254740993), ("f8", 20000000)]
+    assert len(warned) == 1
     duckdb.sql("SELECT 9007199254740993 AS who, [1, 2] AS x").write_parquet(str(tmp_path / "t.parquet"))
     assert contents(load(tmp_path / "t.parquet", "who")) == {9007199254740993: {"x": [[1, 2]]}}
 
@@ -142,7 +176,17 @@ def test_a_schema_fixes_types_categories_and_markers(file):
         ("a;b\n1.234;x\n12;y\n", {}, "could have decimals or thousands"),
         ("a,b\n5%,x\n12%,y\n", {}, "'5%' in column 'a' is not a number"),
         ("a,b\n01/02/2024,x\n", {}, "day or the month first"),
-        ("a,b\n16777217,x\n,y\n", {}, "line 3: a value in column 'a' is missing from a column of large"),
+        ("a,b\n9007199254740993,x\n,y\n", {}, "line 2: '9007199254740993' in column 'a' would be rounded"),
+        ("a,b\n?,x\n?,y\n3.5,z\n", {}, r"'\?' in column 'a' is not a number"),
+        ("a,b\nTRUE,x\n?,y\n", {}, "neither true nor false"),
+        ("a;b\n" + "950;x\n" * 300 + "1.200;y\n", {}, "line 302: '1.200' in column 'a' could have"),
+        ("a,b\n" + "950,x\n" * 300 + "1_2,y\n", {}, "line 302: '1_2'"),
+        ("a\tb\n1.200\t1,5\n", {}, "could have decimals or thousands"),
+        ("a,b\n10\N{SUPERSCRIPT TWO},x\n1,y\n2,z\n", {}, "is not a number"),
+        ("x,y,,\n1,2,mean,3.5\n3,4,,\n", {}, "line 2: this looks like data"),
+        ("Oslo,63,Male\nRome,41,Male\n", {}, "line 1: this looks like data"),
+        ("site,a\nx,y\nsite,a\n", {"client_column": "site"}, "line 3: this repeats the header"),
+        (b"a,b\n" + b"1,x\n" * 9000 + b"1,\xe9\n", {}, "line 9002 is not UTF-8"),
         ("a,b\n99999999999999999999,x\n", {}, "would be rounded"),
         ("a,b\nAa,1\naa,2\n", {}, "may or may not be"),
         ("a,a\n1,2\n", {}, "two columns are named 'a'"),
@@ -155,6 +199,7 @@ def test_a_schema_fixes_types_categories_and_markers(file):
         (CLEAN, {"schema": {"dose": "decimal"}}, "needs a type among"),
         (CLEAN, {"split": "train"}, "has no splits"),
     ],
+    ids=lambda value: repr(value)[-25:],
 )
 def test_what_is_damaged_or_ambiguous_is_named(file, text, options, message):
     with pytest.raises(fx.DataError, match=message):
@@ -167,6 +212,7 @@ def test_what_is_damaged_or_ambiguous_is_named(file, text, options, message):
         ("t.jsonl", '{"x": [1, 2]}\n{"x": [3]}\n', "record 2: the lists in column 'x' differ"),
         ("t.jsonl", '{"x": {"y": 1}}\n', "Flatten it"),
         ("t.jsonl", '{"x": 1}\n{"x": \n', "Cannot read"),
+        ("t.jsonl", '{"age": 1}\n{"Age": 2}\n', "differ only in case"),
         ("t.parquet", "PAR1", "Cannot read"),
         ("t.xlsx", "PK", "export a spreadsheet as CSV"),
     ],

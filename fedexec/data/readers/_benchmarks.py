@@ -18,6 +18,7 @@ import numpy as np
 
 from fedexec.data._dataset import FederatedDataset
 from fedexec.data._extras import imported
+from fedexec.data._messages import message_class
 from fedexec.data._schema import matching
 from fedexec.data.text._strings import encode_strings
 from fedexec.language._errors import DataError, Error
@@ -179,24 +180,14 @@ def _tensorflow_federated(run: Callable[..., Any], split: str) -> Clients:
 @cache
 def _example_class() -> Any:
     """A message that reads the bytes of a `tf.train.Example`."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    kinds: Any = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    for message, fields in {
-        "Strings": {"values": kinds.TYPE_BYTES},
-        "Floats": {"values": kinds.TYPE_FLOAT},
-        "Integers": {"values": kinds.TYPE_INT64},
-        "Feature": {"strings": "Strings", "floats": "Floats", "integers": "Integers"},
-        "Entry": {"name": kinds.TYPE_STRING, "feature": "Feature"},
-        "Features": {"entries": "Entry"},
-        "Example": {"features": "Features"},
-    }.items():
-        described = file.message_type.add(name=message)
-        for number, (name, kind) in enumerate(fields.items(), 1):
-            label = kinds.LABEL_REPEATED if name in ("values", "entries") else kinds.LABEL_OPTIONAL
-            typed: Any = {"type": kinds.TYPE_MESSAGE, "type_name": kind} if isinstance(kind, str) else {"type": kind}
-            described.field.add(name=name, number=number, label=label, **typed)
-    pool: Any = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_class(
+        {
+            "Strings": {"values": (1, "bytes[]")},
+            "Floats": {"values": (1, "float[]")},
+            "Integers": {"values": (1, "int64[]")},
+            "Feature": {"strings": (1, "Strings"), "floats": (2, "Floats"), "integers": (3, "Integers")},
+            "Entry": {"name": (1, "string"), "feature": (2, "Feature")},
+            "Features": {"entries": (1, "Entry[]")},
+            "Example": {"features": (1, "Features")},
+        }
+    )

@@ -2,38 +2,34 @@
 
 import csv
 import glob
-import gzip
 import mmap
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fedexec.data._extras import imported
-from fedexec.data._schema import tidy
-from fedexec.data.readers._cells import MISSING, Cells, Text
+from fedexec.data.readers._cells import Cells, Table, Text, is_blank
+from fedexec.data.readers._csv_head import Head, is_gzipped, opened
+from fedexec.data.readers._spellings import MISSING
 from fedexec.language._errors import DataError
 
 Choose = Callable[[list[str]], dict[str, tuple[str, bool]]]
 """From a table's column names: for each that is wanted, its new name and whether it must be read as text."""
 
-_HEAD_ROWS = 200
-_MOST_COLUMNS = 20_000
+_CSV_OPTIONS = (
+    "auto_detect=false, header=false, quote='\"', escape='\"', allow_quoted_nulls=false, store_rejects=true, "
+    "compression='none', hive_partitioning=false"
+)
+_NOT_UTF_8 = "is not UTF-8 text.\nSave it as UTF-8, or as 'CSV UTF-8' in Excel."
 _MOST_FETCHED_AS_STRINGS = 20_000  # rows. Of more, DuckDB finds the distinct values.
 _NUMBER_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
-_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-
-
-class Table(NamedTuple):
-    columns: dict[str, Cells]
-    where: Callable[[int], str]
 
 
 @contextmanager
@@ -42,6 +38,8 @@ def reader() -> Iterator["Reader"]:
     with tempfile.TemporaryDirectory(prefix="fedexec-") as scratch:
         settings = {"autoinstall_known_extensions": False, "temp_directory": scratch}
         with duckdb.connect(config=settings) as connection:
+            # A pandas column of objects would otherwise get the type of a sample, and the rest be cast to that.
+            connection.execute(f"SET pandas_analyze_sample = {2**40}")
             connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
             yield Reader(connection, Path(scratch), duckdb.Error)
 
@@ -50,19 +48,15 @@ class Reader:
     """Names and paths never enter a query as text: columns go by position, and the rest are parameters."""
 
     def __init__(self, connection: Any, scratch: Path, failure: type[Exception]) -> None:
-        self._run, self._register, self._scratch, self._failure = (
-            connection.execute,
-            connection.register,
-            scratch,
-            failure,
-        )
+        self._run, self._register = connection.execute, connection.register
+        self._scratch, self._failure = scratch, failure
         self._separators: dict[str, str] = {}
 
     def read(self, source: Any, kind: str, choose: Choose) -> Table:
         try:
             return self._delimited(source, choose) if kind == "csv" else self._typed(source, kind, choose)
         except UnicodeDecodeError:
-            raise DataError(f"{source} is not UTF-8 text.\nSave it as UTF-8, or as 'CSV UTF-8' in Excel.") from None
+            raise DataError(f"{source} {_NOT_UTF_8}") from None
         except (self._failure, OSError, EOFError, csv.Error) as error:
             name = "the table" if kind == "frame" else source
             raise DataError(f"Cannot read {name}: {' '.join(str(error).split(chr(10) * 2)[0].split())[:400]}") from None
@@ -70,46 +64,43 @@ class Reader:
     def _delimited(self, path: Path, choose: Choose) -> Table:
         file = self._with_one_line_end(path)
         separator = self._separator(file)
-        head = list(islice(_records(file, separator), _HEAD_ROWS))
-        names, start, skipped = _header(head, path)
-        chosen = choose(names)
-
-        def is_plain(index: int) -> bool:
-            cells = {row[index].strip() for _, row in head[start:] if index < len(row)}.difference(MISSING)
-            decimals = {len(cell.partition(".")[2]) for cell in cells} - {0}
-            return bool(cells) and all(map(_PLAIN_NUMBER.fullmatch, cells)) and (separator, decimals) != (";", {3})
-
-        options = (
-            "auto_detect=false, header=false, quote='\"', escape='\"', store_rejects=true, hive_partitioning=false"
-        )
-        columns = ", ".join(f"c{index}: 'VARCHAR'" for index in range(len(names)))
-        cells = ", ".join(f"c{index}" for index in range(len(names)))
-        source = (
-            f"read_csv($file, delim=$separator, skip={skipped}, columns={{{columns}}}, compression='none', {options})"
-        )
-        source += f" WHERE coalesce(c0 > ' ' AND c0 NOT LIKE ' %', false) OR trim(concat({cells})) != ''"
+        head = Head(path, separator)
+        chosen, positions = choose(head.names), {name: index for index, name in enumerate(head.names)}
+        cells = [f"c{index}" for index in range(len(head.names))]
+        columns = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
+        # In a file of one column, a quoted blank is a missing value. Any other row of blanks is no row.
+        is_filled = f"coalesce(c0 > ' ' AND c0 NOT LIKE ' %', false) OR trim(concat({', '.join(cells)})) != ''"
+        source = f"read_csv($file, delim=$separator, skip={head.skipped}, columns={{{columns}}}, {_CSV_OPTIONS})"
+        source += f" WHERE {is_filled}" + " OR c0 = ''" * (len(cells) == 1)
         wanted = {
-            names.index(name): not is_text and is_plain(names.index(name)) for name, (_, is_text) in chosen.items()
+            positions[name]: not is_text and head.is_plain(positions[name]) for name, (_, is_text) in chosen.items()
         }
         self._run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
-        found = self._cells(source, {"file": _literal(file), "separator": separator}, wanted, separator == ";")
-        rejected = (
+        found = self._cells(source, {"file": _literal(file), "separator": separator}, wanted)
+        self._require_no_rejects(path, separator, len(cells))
+        table = {}
+        for name, (new_name, _) in chosen.items():
+            column = found[positions[name]]
+            if name not in head.unnamed or not is_blank(column):
+                table[new_name] = (
+                    replace(column, may_group_with_points=head.may_group_with_points)
+                    if isinstance(column, Text)
+                    else column
+                )
+        return Table(table, head.where)
+
+    def _require_no_rejects(self, path: Path, separator: str, width: int) -> None:
+        query = (
             "SELECT line, error_type, csv_line FROM reject_errors WHERE trim(csv_line, ?) != '' ORDER BY line LIMIT 1"
         )
-        for line, problem, text in self._run(rejected, [f" \t\n{separator}"]).fetchall():
-            problem = problem.lower().replace("unquoted value", "an unclosed quote")
+        for line, kind, text in self._run(query, [f" \t\n{separator}"]).fetchall():
+            if kind in ("INVALID ENCODING", "INVALID UNICODE"):
+                raise DataError(f"{path}, line {line} {_NOT_UTF_8}")
+            problem = kind.lower().replace("unquoted value", "an unclosed quote")
             raise DataError(
-                f"{path}, line {line}: {problem}, where the header has {len(names)} columns: "
-                f"{text.strip()[:100]!r}.\nCorrect or remove that line. A value with {separator!r} in it needs quotes."
+                f"{path}, line {line}: {problem}, where the header has {width} columns: {text.strip()[:100]!r}.\n"
+                f"Correct or remove that line. Name every column, and quote a value with {separator!r} in it."
             )
-
-        def where(row: int) -> str:
-            line = next(islice(_records(path, separator), start + row, None), (None,))[0]
-            return f"{path}, line {line}"
-
-        columns_read = {chosen[name][0]: found[names.index(name)] for name in chosen}
-        unnamed = {f"column {index + 1}" for index, name in enumerate(head[start - 1][1]) if not name.strip()}
-        return Table({name: x for name, x in columns_read.items() if name not in unnamed or not _is_blank(x)}, where)
 
     def _typed(self, table: Any, kind: str, choose: Choose) -> Table:
         parameters: dict[str, Any] = {} if kind == "frame" else {"file": _literal(table)}
@@ -142,26 +133,33 @@ class Reader:
                 sql.endswith("]") or sql == "FLOAT" or (chosen[name][1] and "INT" in sql and "HUGE" not in sql)
             ):
                 found[index] = _stacked(self._run(f"SELECT c{index} FROM {source}", parameters), name, where)
-            elif sql.endswith("]") or sql.startswith(("STRUCT", "MAP", "UNION", "BLOB")):
+            elif sql.endswith("]") or sql.startswith(("STRUCT", "MAP", "UNION", "BLOB", "INTERVAL")):
                 raise DataError(
-                    f"Column {name!r} of {label} holds {sql[:80]}.\nFlatten it, or leave it out with `columns`."
+                    f"Column {name!r} of {label} holds {sql[:80]}.\n"
+                    "Flatten it into numbers, or leave it out with `columns`."
                 )
             else:
                 scalars[index] = bool(_NUMBER_TYPES.fullmatch(sql))
-        found |= self._cells(source, parameters, scalars, False) if scalars else {}
+        found |= self._cells(source, parameters, scalars) if scalars else {}
+        for name in chosen if kind == "json" else ():  # DuckDB renames the second of two such keys, and then misses it
+            first = re.sub(r"_\d+$", "", name)
+            if first != name and first.casefold() in map(str.casefold, names) and is_blank(found[names.index(name)]):
+                raise DataError(f"{label} has keys that differ only in case, such as {first!r}.\nSpell them alike.")
         return Table({chosen[name][0]: found[names.index(name)] for name in chosen}, where)
 
-    def _cells(
-        self, source: str, parameters: Any, is_numeric: dict[int, bool], groups_with_points: bool
-    ) -> dict[int, Cells]:
+    def _cells(self, source: str, parameters: Any, is_numeric: dict[int, bool]) -> dict[int, Cells]:
         """A column that turns out not to be of plain numbers, each exact as a float, is read again as text."""
         markers = ", ".join(f"'{marker}'" for marker in MISSING)
+
+        is_text = source.startswith("read_csv")
 
         def selected(cell: str, as_number: bool) -> str:
             if not as_number:
                 return f"coalesce({cell}::VARCHAR, '') AS {cell}"
             unread = f"CASE WHEN coalesce({cell}::VARCHAR, '') IN ({markers}) THEN 'nan' ELSE 'inf' END::DOUBLE"
-            return f"coalesce(try_cast({cell} AS DOUBLE), {unread}) AS {cell}"
+            number = f"coalesce(try_cast({cell} AS DOUBLE), {unread})"
+            # DuckDB reads 1_2 as 12.
+            return (f"if(contains({cell}, '_'), 'inf'::DOUBLE, {number})" if is_text else number) + f" AS {cell}"
 
         cells = ", ".join(selected(f"c{index}", as_number) for index, as_number in is_numeric.items())
         self._run(f"CREATE OR REPLACE TEMP TABLE cells AS SELECT {cells} FROM {source}", parameters)
@@ -172,35 +170,28 @@ class Reader:
         cells = ", ".join(f"enum_code(c{i}::e{i}) AS c{i}" if i in coded else f"c{i}" for i in is_numeric)
         arrays = dict(zip(is_numeric, self._run(f"SELECT {cells} FROM cells").fetchnumpy().values(), strict=True))
         self._run("DROP TABLE cells")
-        text = partial(Text.of, may_group_with_points=groups_with_points)
         found: dict[int, Cells] = {
-            index: array
-            if is_numeric[index]
-            else Text(array, coded[index], groups_with_points)
-            if is_long
-            else text(array)
+            index: array if is_numeric[index] else Text(array, coded[index]) if is_long else Text.of(array)
             for index, array in arrays.items()
         }
         doubtful = [i for i in arrays if is_numeric[i] and np.fmax.reduce(np.abs(arrays[i]), initial=0) >= 2**53]
-        return found | (
-            self._cells(source, parameters, dict.fromkeys(doubtful, False), groups_with_points) if doubtful else {}
-        )
+        return found | (self._cells(source, parameters, dict.fromkeys(doubtful, False)) if doubtful else {})
 
     def _with_one_line_end(self, path: Path) -> Path:
         """DuckDB's strict mode, which no damaged line gets past, takes no mixture of them."""
         if not path.stat().st_size:
             raise DataError(f"{path} is empty.")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if not _is_gzipped(path) and data.find(b"\r") < 0:
+            if not is_gzipped(path) and data.find(b"\r") < 0:
                 return path
         copy = self._scratch / "table.csv"
-        with _opened(path) as text, copy.open("w", encoding="utf-8", newline="") as plain:
+        with opened(path) as text, copy.open("w", encoding="utf-8", newline="") as plain:
             shutil.copyfileobj(text, plain, 1 << 22)
         return copy
 
     def _separator(self, file: Path) -> str:
         """Sniffed strictly, a damaged line makes a file one column. Sniffed leniently, a title does."""
-        with _opened(file) as text:
+        with opened(file) as text:
             first = text.readline(1 << 20)
         if first not in self._separators:  # sniffing takes most of the time of a small file
             (width, lenient), (strict_width, strict) = self._sniffed(file, True), self._sniffed(file, False)
@@ -217,53 +208,8 @@ class Reader:
         return 1, ","
 
 
-def _is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
-
-
-def _opened(path: Path) -> Any:
-    return (gzip.open if _is_gzipped(path) else open)(path, "rt", encoding="utf-8-sig")
-
-
 def _literal(path: Path) -> str:
     return glob.escape(str(path.absolute()))
-
-
-def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the number of its last line."""
-    with _opened(path) as text:
-        rows = csv.reader(text, delimiter=separator)
-        yield from ((rows.line_num, row) for row in rows if "".join(row).strip())
-
-
-def _header(head: list[tuple[int, list[str]]], path: Path) -> tuple[list[str], int, int]:
-    """The names, the index of the first record of data, and the number of lines before it. A title fills few cells."""
-    filled = [sum(bool(cell.strip()) for cell in row) for _, row in head]
-    if not head:
-        raise DataError(f"{path} is empty.")
-    index = next(
-        index
-        for index, count in enumerate(filled)
-        if 2 * count > max(filled[:50]) or ((index, len(head[0][1])) == (0, 2) == (0, count + 1) and not head[0][1][0])
-    )
-    line, cells = head[index]
-    names = [tidy(cell) or f"column {position}" for position, cell in enumerate(cells, 1)]
-    if all(_PLAIN_NUMBER.fullmatch(cell.strip() or "0") for cell in cells):
-        raise DataError(f"{path}, line {line}: this looks like data, and not like column names.\nAdd a header line.")
-    if len(names) > _MOST_COLUMNS:
-        raise DataError(
-            f"{path} has {len(names):,} columns, over the limit of {_MOST_COLUMNS:,}.\nUse Parquet with lists."
-        )
-    if len(set(names)) < len(names):
-        twice = next(name for position, name in enumerate(names) if name in names[:position])
-        raise DataError(
-            f"{path}, line {line}: two columns are named {twice!r}.\nGive it one header line, of distinct names."
-        )
-    return names, index + 1, line
-
-
-def _is_blank(cells: Cells) -> bool:
-    return isinstance(cells, Text) and not "".join(cells.values).strip()
 
 
 def _stacked(result: Any, name: str, where: Callable[[int], str]) -> Any:

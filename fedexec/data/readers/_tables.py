@@ -4,6 +4,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 
 from fedexec.data._dataset import FederatedDataset
 from fedexec.data._schema import Column, matching, schema_of
-from fedexec.data.readers._cells import Cells, Conversion, Text, joined
-from fedexec.data.readers._duckdb import Table, reader
+from fedexec.data.readers._cells import Cells, Table, Text, across, joined_as_text
+from fedexec.data.readers._conversion import converted
+from fedexec.data.readers._duckdb import reader
 from fedexec.language._arrays import HostArray
 from fedexec.language._cohort import ClientId
 from fedexec.language._columns import Stacked
@@ -57,23 +59,10 @@ def from_tables(sources: Mapping[Any, tuple[Any, str]], request: Request, label:
     tables: list[Table] = []
     with reader() as opened:
         for source, kind in sources.values():
-            name, like = (
-                label if kind == "frame" else source,
-                [x for x in tables[0].columns if x != _OWNER] if tables else None,
-            )
-            tables.append(opened.read(source, kind, lambda names: request.choose(names, name, like)))  # noqa: B023
-    lengths = np.array([_count(next(iter(table.columns.values()))) for table in tables])
-    starts = np.cumsum(lengths) - lengths
-
-    def where(row: int) -> str:
-        index = int(np.searchsorted(starts, row, "right")) - 1
-        return tables[index].where(row - int(starts[index]))
-
-    try:
-        cells = {name: joined([table.columns.pop(name) for table in tables]) for name in list(tables[0].columns)}
-    except ValueError as error:
-        raise DataError(f"The files in {label} differ in the shapes of their columns: {error}.") from None
-    return _dataset(cells, request, where, label, list(sources), lengths, False)
+            like = [name for name in tables[0].columns if name != _OWNER] if tables else None
+            choose = partial(request.choose, source=label if kind == "frame" else source, like=like)
+            tables.append(opened.read(source, kind, choose))
+    return _dataset(tables, request, label, list(sources), keeps_arrays=False)
 
 
 def from_arrays(arrays: Mapping[str, Any], request: Request, label: object, client_id: ClientId) -> FederatedDataset:
@@ -81,7 +70,8 @@ def from_arrays(arrays: Mapping[str, Any], request: Request, label: object, clie
     cells: dict[str, Cells] = {}
     for name, (new_name, _) in request.choose(list(arrays), label).items():
         try:
-            array = np.asarray(arrays[name])
+            given = arrays[name]
+            array = np.asarray(given.astype(float).filled(np.nan) if np.ma.is_masked(given) else given)
         except ValueError as error:
             raise DataError(
                 f"Cannot read column {name!r} of {label}: {error}.\n"
@@ -93,39 +83,48 @@ def from_arrays(arrays: Mapping[str, Any], request: Request, label: object, clie
             )
         is_text = array.dtype.kind in "OSUTM"
         cells[new_name] = _text(array) if is_text else array.astype(array.dtype.newbyteorder("="), copy=False)
-    if len(counts := {_count(column) for column in cells.values()}) > 1:
-        sizes = {name.replace(_OWNER, str(request.client_column)): _count(column) for name, column in cells.items()}
+    if len(set(map(len, cells.values()))) > 1:
+        sizes = {name.replace(_OWNER, str(request.client_column)): len(column) for name, column in cells.items()}
         raise DataError(f"The columns of {label} must have one entry for each row, but their lengths are {sizes}.")
     return _dataset(
-        cells, request, lambda row: f"{label}, row {row + 1}", label, [client_id], np.array([*counts]), True
+        [Table(cells, lambda row: f"{label}, row {row + 1}")], request, label, [client_id], keeps_arrays=True
     )
 
 
 def _dataset(
-    cells: dict[str, Cells],
-    request: Request,
-    where: Callable[[int], str],
-    label: object,
-    ids: list[ClientId],
-    lengths: HostArray,
-    keeps_arrays: bool,
+    tables: list[Table], request: Request, label: object, ids: list[ClientId], keeps_arrays: bool
 ) -> FederatedDataset:
+    lengths = counts = np.array([len(next(iter(table.columns.values()), ())) for table in tables])
     if not lengths.sum():
         raise DataError(f"{label} has no rows of data.")
-    order, fields, columns = None, {}, {}
-    if _OWNER in cells:
-        ids, lengths, order = _grouped(cells.pop(_OWNER), str(request.client_column), where)
-    for name in list(cells):
-        column, declared = cells.pop(name), request.column(name) if request.schema else {}
-        if declared or isinstance(column, Text) or (not keeps_arrays and column.ndim == 1):
-            conversion = Conversion(name, column, declared, where)
-            column, columns[name] = conversion.array(), conversion.column
-        columns.setdefault(name, {})
-        fields[name] = Stacked(column)
+    wheres, order, fields, columns = [table.where for table in tables], None, {}, {}
+    for name in sorted(tables[0].columns, key=lambda name: name != _OWNER):
+        parts: list[Any] = [
+            table.columns.pop(name, np.full(count, np.nan)) for table, count in zip(tables, counts, strict=True)
+        ]
+        shapes = {getattr(part, "shape", ())[1:] for part in parts}
+        if len(shapes) > 1:
+            raise DataError(f"The files in {label} differ in the shape of column {name!r}: {sorted(shapes)}.")
+        if name == _OWNER:
+            owners = parts[0] if len(parts) == 1 else _joined_ids(parts)
+            ids, lengths, order = _grouped(owners, str(request.client_column), across(parts, wheres))
+            continue
+        declared = request.column(name) if request.schema else {}
+        if declared or isinstance(parts[0], Text) or not (keeps_arrays or shapes != {()}):
+            array, columns[name] = converted(name, parts, wheres, declared)
+        else:
+            array, columns[name] = parts[0] if len(parts) == 1 else np.concatenate(parts), {}
+        fields[name] = Stacked(array)
     leaves, structure = jax.tree.flatten(fields)
     dataset = FederatedDataset._packed(structure, leaves, lengths, ids, order)
     dataset.schema = schema_of(columns) if any(columns.values()) or not keeps_arrays else None
     return dataset
+
+
+def _joined_ids(parts: list[Any]) -> Cells:
+    """Integers of unlike types would meet as floats, and large ones be rounded."""
+    is_alike = not any(isinstance(part, Text) for part in parts) and len({part.dtype.kind for part in parts}) == 1
+    return np.concatenate(parts) if is_alike else joined_as_text(parts)
 
 
 def _grouped(
@@ -137,6 +136,8 @@ def _grouped(
         ids = Text.of([x.strip() if x.isascii() else unicodedata.normalize("NFC", x).strip() for x in owners.values])
         codes, values = ids.codes[owners.codes], ids.values
         is_bad = codes == (values.index("") if "" in values else -1)
+        if name in values and np.count_nonzero(is_header := codes == values.index(name)) < len(codes):
+            raise DataError(f"{where(int(is_header.argmax()))}: this repeats the header.\nRemove it.")
         _warn_of_lookalikes(values, name)
     else:
         is_whole = owners.ndim == 1 and owners.dtype.kind in "iuf"
@@ -174,10 +175,7 @@ def _text(array: HostArray) -> Text:
     def cell(value: Any) -> str:
         if isinstance(value, bytes):
             return value.decode(errors="surrogateescape")
-        return "" if value is None or value == "NaT" else str(value)
+        is_missing = not isinstance(value, str) and str(value) in ("None", "nan", "NaT", "<NA>")
+        return "" if is_missing or (array.dtype.kind == "M" and value == "NaT") else str(value)
 
     return Text.of(list(map(cell, (array.astype(str) if array.dtype.kind == "M" else array).tolist())))
-
-
-def _count(cells: Cells) -> int:
-    return len(cells.codes if isinstance(cells, Text) else cells)

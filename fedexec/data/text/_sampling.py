@@ -6,27 +6,33 @@ import random
 from functools import cached_property
 from typing import Any
 
-from fedexec.data._extras import imported
+from fedexec.data._messages import message_class
 
 _UNKNOWN_PENALTY = 10.0
+_BPE, _USER_DEFINED = 2, 4
+_NORMAL = (0, 1)  # 0 if the field is absent
 
 
-def model_schema() -> Any:
-    return imported("sentencepiece.sentencepiece_model_pb2", "text", "SentencePiece")
+def parsed_model(data: bytes) -> Any:
+    messages = {
+        "Piece": {"piece": (1, "string"), "score": (2, "float"), "type": (3, "int32")},
+        "Trainer": {"model_type": (3, "int32"), "byte_fallback": (35, "bool")},
+        "Normalizer": {},
+        "Model": {"pieces": (1, "Piece[]"), "trainer": (2, "Trainer"), "normalizer": (3, "Normalizer")},
+    }
+    return message_class(messages).FromString(data)
 
 
 class Sampler:
     """Draws from the distributions that the package does, as pieces."""
 
     def __init__(self, processor: Any) -> None:
-        schema = model_schema()
-        self._processor, model = processor, schema.ModelProto.FromString(processor.serialized_model_proto())
-        kinds = schema.ModelProto.SentencePiece
-        self._scores = {piece.piece: piece.score for piece in model.pieces if piece.type == kinds.NORMAL}
+        self._processor, model = processor, parsed_model(processor.serialized_model_proto())
+        self._scores = {piece.piece: piece.score for piece in model.pieces if piece.type in _NORMAL}
         self._unknown = min(self._scores.values(), default=0.0) - _UNKNOWN_PENALTY
-        self._fixed = {piece.piece for piece in model.pieces if piece.type == kinds.USER_DEFINED}
-        self._is_bpe = model.trainer_spec.model_type == schema.TrainerSpec.BPE
-        self._falls_back_to_bytes = model.trainer_spec.byte_fallback
+        self._fixed = {piece.piece for piece in model.pieces if piece.type == _USER_DEFINED}
+        self._is_bpe = model.trainer.model_type == _BPE
+        self._falls_back_to_bytes = model.trainer.byte_fallback
         self._scores |= dict.fromkeys(self._fixed, 0.0)
 
     def sample(self, text: str | bytes, nbest_size: int, alpha: float, draws: random.Random) -> list[str]:

@@ -13,8 +13,8 @@ import numpy as np
 
 from fedexec.data._extras import imported
 from fedexec.data._seeds import generator
-from fedexec.data.text._sampling import Sampler, model_schema
-from fedexec.data.text._tokens import Tokens
+from fedexec.data.text._sampling import Sampler, parsed_model
+from fedexec.data.text._tokens import Tokens, listed
 from fedexec.language._errors import DataError, bad_data
 
 _MOST_CANDIDATES = 512  # the package's limit
@@ -37,7 +37,7 @@ class SentencePiece:
                 raise ValueError("it is empty")
             self._processor = package.SentencePieceProcessor(model_proto=data)
             # A file that is cut between two pieces still parses, but lacks the settings that come last.
-            if not model_schema().ModelProto.FromString(data).HasField("normalizer_spec"):
+            if not parsed_model(data).HasField("normalizer"):
                 raise ValueError("it is cut short")
         except (OSError, RuntimeError, ValueError, TypeError) as error:
             reason = (
@@ -188,9 +188,7 @@ class SentencePiece:
 
 
 def _listed(texts: Any) -> list[Any]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        return [texts]
-    return texts if type(texts) is list else texts.tolist() if hasattr(texts, "tolist") else list(texts)
+    return [texts] if isinstance(texts, str | bytes) or not isinstance(texts, Iterable) else listed(texts)
 
 
 def _per_text(name: str, value: Any, count: int, kinds: str) -> Any:

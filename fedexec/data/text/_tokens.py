@@ -14,6 +14,14 @@ from fedexec.language._cohort import ClientId, client_ids
 from fedexec.language._errors import bad_data
 
 
+def listed(items: Any) -> list[Any]:
+    """Python's own values, from a list, an array, or a pandas or Arrow column."""
+    if hasattr(items, "columns"):
+        raise bad_data("Expected one column, but got a whole table", 'Pick one, as in table["text"].')
+    convert = getattr(items, "to_pylist", None) or getattr(items, "tolist", None)
+    return items if type(items) is list else convert() if convert else list(items)
+
+
 @dataclass(frozen=True, eq=False)
 class Tokens:
     """Row `i` is `values[row_splits[i] : row_splits[i + 1]]`."""
@@ -41,7 +49,7 @@ class Tokens:
         values = self.values.tolist()
         return [values[start:stop] for start, stop in pairwise(self.row_splits.tolist())]
 
-    def windows(self, clients: Iterable[ClientId], length: int, *, overlap: int = 0, pad: int = 0) -> FederatedDataset:
+    def windows(self, clients: Iterable[ClientId], length: int, overlap: int = 0, pad: int = 0) -> FederatedDataset:
         """Joins each client's rows, and cuts them into rows of `{"tokens": int32[length], "mask": bool[length]}`.
 
         Args:
@@ -51,13 +59,15 @@ class Tokens:
                 the target of next-token prediction exactly once.
             pad: The filler.
         """
-        owners = clients.tolist() if isinstance(clients, np.ndarray) else list(clients)
+        owners = listed(clients)
         if len(owners) != len(self) or not owners or self.values.dtype.kind not in "iu":
             raise bad_data(
                 f"windows got {len(owners)} client ids for {len(self)} rows",
                 "Give token ids, and one client for each row.",
             )
-        if not (isinstance(length, int) and isinstance(overlap, int) and 0 <= overlap < length):
+        if not (
+            isinstance(length, int | np.integer) and isinstance(overlap, int | np.integer) and 0 <= overlap < length
+        ):
             raise bad_data(
                 f"windows got length={length!r} and overlap={overlap!r}", "Pass integers, the overlap below the length."
             )
