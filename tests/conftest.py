@@ -58,7 +58,7 @@ def holders(tmp_path_factory):
         yield [start(*site(folder, name), "--allow-collect", "--state-dir", folder / name) for name in SITES]
 
 
-@pytest.fixture(params=["local", "held"])
+@pytest.fixture(params=["local", pytest.param("held", marks=pytest.mark.slow)])
 def data(request):
     """The regression task, with a runtime entered: in this process, or on the workers that hold it."""
     if request.param == "local":

@@ -33,11 +33,13 @@ def quantiles(values: Tree, q: Any, *, of: RowFunction = None) -> Tree:
 class _Search(NamedTuple):
     """For each element, and for the value just below and just above each quantile."""
 
-    prefixes: jax.Array
+    prefixes: Any
     """The leading bits that are known."""
-    ranks: jax.Array
+    shift: Any
+    """How many bits follow the next byte."""
+    ranks: Any
     """Among the values that share those."""
-    fractions: jax.Array
+    fractions: Any
     """How far each quantile lies from the lower value to the upper. NaN if there are no values."""
 
 
@@ -45,37 +47,45 @@ class _Search(NamedTuple):
 def _quantiles(values: Tree, *, levels: tuple[float, ...], shape: tuple[int, ...], of: RowFunction) -> Tree:
     columns = Columns("fx.analytics.quantiles", values, of)
     dtype = np.result_type(*columns.dtypes)
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    first: Any = unsigned.type(8 * dtype.itemsize - 8)
 
-    def counted(shift: int, *known: Tree) -> Tree:
-        def add(counts: jax.Array, table: jax.Array, prefixes: jax.Array | None = None) -> jax.Array:
-            bits, elements = _ordered(table.astype(dtype)) >> shift, np.arange(table.shape[1])
-            slots, matches = 0, ~jnp.isnan(table)
-            if prefixes is not None:
-                slots = _slots(prefixes, bits.T >> 8).T
-                matches &= prefixes[elements, slots] == bits >> 8
-            return counts.at[elements, slots, (bits & 255).astype(jnp.int32)].add(matches.astype(jnp.int32))
+    def add(counts: jax.Array, table: jax.Array, known: tuple[jax.Array, jax.Array]) -> jax.Array:
+        (prefixes, shift), elements = known, np.arange(table.shape[1])
+        bits = _ordered(table.astype(dtype)) >> shift
+        slots = _slots(prefixes, bits.T >> 8).T
+        matches = ~jnp.isnan(table) & (prefixes[elements, slots] == bits >> 8)
+        return counts.at[elements, slots, (bits & 255).astype(jnp.int32)].add(matches.astype(jnp.int32))
 
-        return columns.fold(columns.counters(2 * len(levels) if known else 1, 256), add, add_counts, *known)
-
-    def begin(counts: jax.Array) -> _Search:
-        last = jnp.maximum(counts.sum(2, dtype=jnp.int32) - 1, 0)
+    def advance(search: _Search, counts: jax.Array) -> _Search:
+        """The first pass also finds how many values there are, and so the ranks."""
+        count, is_first = counts[:, :1].sum(2, dtype=jnp.int32), search.shift == first
+        last = jnp.maximum(count - 1, 0)
         positions = last.astype(dtype) * np.array(levels, dtype)
         below = jnp.where(np.array(levels) == 1, last, jnp.minimum(positions.astype(jnp.int32), last))
-        ranks = jnp.concatenate([below, jnp.minimum(below + 1, last)], 1)
-        fractions = jnp.where(counts.any(2), jnp.clip(positions - below, 0, 1), jnp.nan)
-        return _narrowed(_Search(jnp.zeros(ranks.shape, f"u{dtype.itemsize}"), ranks, fractions), counts)
+        ranks = jnp.where(is_first, jnp.concatenate([below, jnp.minimum(below + 1, last)], 1), search.ranks)
+        fractions = jnp.where(
+            is_first, jnp.where(count > 0, jnp.clip(positions - below, 0, 1), jnp.nan), search.fractions
+        )
+        own = jnp.take_along_axis(counts, _slots(jnp.sort(search.prefixes), search.prefixes)[..., None], 1)
+        is_passed = own.cumsum(2) <= ranks[..., None]
+        prefixes = search.prefixes << 8 | jnp.minimum(is_passed.sum(2), 255).astype(unsigned)
+        return _Search(prefixes, search.shift - 8, ranks - (own * is_passed).sum(2, dtype=jnp.int32), fractions)
 
     def interpolated(search: _Search) -> jax.Array:
         (below, above), fractions = jnp.split(_unordered(search.prefixes, dtype), 2, 1), search.fractions
         between = jnp.where((below == above) | (fractions == 0), below, below * (1 - fractions) + above * fractions)
         return jnp.where(jnp.isnan(fractions), jnp.nan, between).reshape(len(below), *shape)
 
-    first, *shifts = range(8 * dtype.itemsize - 8, -1, -8)
-    columns.counters(2 * len(levels), 256)
-    searches = fx.federated_map(lambda counts: list(map(begin, counts)), counted(first))
-    for shift in shifts:
-        prefixes = fx.federated_map(lambda searches: [jnp.sort(x.prefixes) for x in searches], searches)
-        searches = fx.federated_map(lambda *lists: list(map(_narrowed, *lists)), searches, counted(shift, prefixes))
+    # The shift is a value, so that all passes are one program, which compiles once.
+    zeros, advancing = columns.counters(2 * len(levels), 256), jax.jit(advance)
+    blanks = [np.zeros((width, 2 * len(levels)), np.int32) for width in columns.widths]
+    start = [_Search(x.astype(unsigned), first, x, x[:, : len(levels)].astype(dtype)) for x in blanks]
+    searches = fx.federated_value(start, fx.SERVER)
+    for _ in range(dtype.itemsize):
+        known = fx.federated_map(lambda searches: [(jnp.sort(x.prefixes), x.shift) for x in searches], searches)
+        counts = columns.fold(zeros, add, add_counts, known)
+        searches = fx.federated_map(lambda *lists: list(map(advancing, *lists)), searches, counts)
     return fx.federated_map(lambda searches: columns.shaped(list(map(interpolated, searches))), searches)
 
 
@@ -84,14 +94,6 @@ def _slots(prefixes: jax.Array, wanted: jax.Array) -> Any:
     size = prefixes.shape[1]
     found = jax.vmap(lambda row, bits: jnp.searchsorted(row, bits, method=search_method(size)))(prefixes, wanted)
     return jnp.minimum(found, size - 1)
-
-
-def _narrowed(search: _Search, counts: jax.Array) -> _Search:
-    own = jnp.take_along_axis(counts, _slots(jnp.sort(search.prefixes), search.prefixes)[..., None], 1)
-    is_passed = own.cumsum(2) <= search.ranks[..., None]
-    digits = jnp.minimum(is_passed.sum(2), 255).astype(search.prefixes.dtype)
-    ranks = search.ranks - (own * is_passed).sum(2, dtype=jnp.int32)
-    return _Search(search.prefixes << 8 | digits, ranks, search.fractions)
 
 
 def _ordered(floats: jax.Array) -> jax.Array:

@@ -73,7 +73,7 @@ class StoreTable:
 
         def shelve(keeper: Keeper) -> Shelf:
             group = np.array(groups[keeper])
-            keys, own = np.array([made[ids[i]].key for i in group]), [column.take(group) for column in columns]
+            keys, own = np.array([made[ids[i]].key for i in groups[keeper]]), [column.take(group) for column in columns]
             return keeper.shelve(self.shelves.get(keeper), self.like, keys, homes[group], own)
 
         shelves = {**self.shelves, **for_each(shelve, list(groups))}

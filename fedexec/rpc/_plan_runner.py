@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby, zip_longest
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -22,16 +22,14 @@ from fedexec.language._arrays import HostArray
 from fedexec.language._columns import Ragged, Rows, Stacked, bound_for, raw_arrays
 from fedexec.language._errors import DataError
 from fedexec.language._pinned import Column, Pinned, fetched
-from fedexec.language._store_table import StoreTable, atom_of
+from fedexec.language._store_table import StoreTable
 from fedexec.rpc import _wire_pb2 as pb
 from fedexec.rpc._codec import narrowest
 from fedexec.rpc._errors import NoSuchDataset, Refused
 from fedexec.rpc._functions import Loaded, load
+from fedexec.rpc._held_store import HeldStore, Sources
 from fedexec.rpc._plan_check import layout_of
 from fedexec.rpc._site import Site
-
-Sources = frozenset[str]
-"""The names of the worker's datasets that a value derives from."""
 
 
 @dataclass(eq=False)
@@ -51,14 +49,6 @@ class _Clients:
             value = self.value = value.executor.materialize(value)
         assert isinstance(value, ClientValues)
         return value
-
-
-@dataclass(eq=False)
-class _Stored:
-    """A version of a store."""
-
-    sources: list[Sources]
-    table: StoreTable
 
 
 @dataclass
@@ -108,20 +98,19 @@ class PlanRunner:
         arguments = [stack.create_struct(value), *map(stack.create_value, (zero, accumulate, merge, IDENTITY))]
         name = "federated_secure_sum" if message.is_secure else "federated_aggregate"
         with self._call(stack, name, cohort, arguments) as result:
-            return _accumulator(result, np.asarray if message.is_secure else narrowest)
+            return _accumulator(result, message.is_secure)
 
     def partial(self, value_id: int) -> Eventual:
         clients: _Clients = self._value(value_id)
         if clients.partial is None:
             raise Refused(f"The map {value_id} does not fold")
-        return _accumulator(clients.partial, narrowest)
+        return _accumulator(clients.partial, is_secure=False)
 
     def save(self, message: pb.Save) -> None:
-        stored: _Stored = self._value(message.store)
+        stored: HeldStore = self._value(message.store)
         self.facts["datasets"].update(*stored.sources)
         self.facts["clients"] = len(stored.table.entries)
-        manifest, arrays = stored.table.saved(message.version.run, message.version.name)
-        self.site.state.write(message.version, manifest | {"sources": list(map(sorted, stored.sources))}, arrays)
+        stored.save(self.site, message.version)
 
     def keep_only(self, message: pb.Versions) -> None:
         self.site.state.keep_only(message.run, set(message.names))
@@ -184,24 +173,14 @@ class PlanRunner:
             result.partial, result.value = stack.create_selection(pair, 0), stack.create_selection(pair, 1)
         return result
 
-    def _store(self, message: pb.Store) -> _Stored:
+    def _store(self, message: pb.Store) -> HeldStore:
         cohort, like = self._cohort(message.cohort)[1], tuple(Stacked(self.tensors[i]) for i in message.like)
         keys = self._integers(message.keys, cohort.count, 0, 2**31).tolist()
         if message.HasField("saved"):
-            manifest, arrays = self.site.state.read(message.saved)
-            homes = {} if cohort.homes is None else dict(zip(keys, cohort.homes.tolist(), strict=True))
-            table = StoreTable(like).restored(manifest, arrays, homes, self.site.keepers())
-            if not all(key in table.entries for key in keys):
-                raise DataError("Its saved state is that of other clients")
-            return _Stored(list(map(Sources, manifest["sources"])), table)
-        earlier: _Stored = self._value(message.earlier) if message.earlier else _Stored([], StoreTable(like))
-        if not self.site.relayed:
-            self.site.memory.require_room((len(earlier.table.entries) + len(keys)) * sum(x.item_bytes for x in like))
+            return HeldStore.opened(self.site, message.saved, like, keys, cohort.homes)
+        earlier: HeldStore = self._value(message.earlier) if message.earlier else HeldStore([], StoreTable(like))
         columns = [self._column(one, cohort.count) for one in message.inputs]
-        if [column.type for column in columns] != [column.type for column in earlier.table.like]:
-            raise Refused("A store's values must all be arrays of its types")
-        sources = zip_longest(earlier.sources, map(self._input_sources, message.inputs), fillvalue=Sources())
-        return _Stored([old | new for old, new in sources], earlier.table.put(keys, columns))
+        return earlier.put(self.site, keys, columns, list(map(self._input_sources, message.inputs)))
 
     def _dataset(self, message: pb.Dataset) -> _Clients:
         name, relayed = message.name, self.site.relayed
@@ -334,21 +313,14 @@ class PlanRunner:
         return replace(column, rows=rows.with_capacity(capacity))
 
     def _held(self, message: pb.Input.Held) -> Column:
-        if isinstance(held := self._value(message.id), _Stored):
-            return self._stored(held.table, message)
+        if isinstance(held := self._value(message.id), HeldStore):
+            keys = self._integers(message.positions, None, -len(message.others), 2**31).tolist()
+            return held.column(message.atom, keys, list(map(self._array, message.others)))
         values = held.values()
         column: Column = values.columns[message.atom]
         if not message.HasField("positions"):
             return column
         return column.take(self._integers(message.positions, None, 0, len(values) - 1))
-
-    def _stored(self, table: StoreTable, message: pb.Input.Held) -> Column:
-        others = list(map(self._array, message.others))
-        keys = self._integers(message.positions, None, -len(others), 2**31).tolist()
-        if not all(key < 0 or key in table.entries for key in keys):
-            raise Refused("A plan asks a store for a client that it does not have")
-        items = [others[-1 - key] if key < 0 else atom_of(table.entries[key], message.atom) for key in keys]
-        return table.column(message.atom, items)
 
     def _input_sources(self, one: pb.Input) -> Sources:
         return self._sources(one.held) if one.HasField("held") else Sources()
@@ -387,9 +359,11 @@ class PlanRunner:
         return result_of(self.values[value_id])
 
 
-def _accumulator(result: OwnedId, convert: Callable[[Any], HostArray]) -> Eventual:
+def _accumulator(result: OwnedId, is_secure: bool) -> Eventual:
     stack: Any = result.executor
-    return after([stack.fetch(result)], lambda merged: list(map(convert, merged.value)))
+    return after(
+        [stack.fetch(result)], lambda merged: [np.asarray(x) if is_secure else narrowest(x) for x in merged.value]
+    )
 
 
 def _loaded(function: LocalFunction) -> Loaded:

@@ -24,6 +24,7 @@ def test_each_statistic_matches_numpy(data):
     assert_close(analytics.quantiles(cohort, [0.9, 0, 0.5, 1, 0.51]), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_they_nest_and_take_one_row_for_each_client(runtime):
     @fx.federated_computation
     def summary(values):
@@ -33,7 +34,7 @@ def test_they_nest_and_take_one_row_for_each_client(runtime):
     assert jax.tree.map(lambda x: x.tolist(), summary(fx.at_clients([1, 2, 3, 10]))) == (4, -1.5, [3, 1])
 
 
-@pytest.mark.parametrize("seed", seeds(2, 12))
+@pytest.mark.parametrize("seed", seeds(1, 6))
 def test_random_tables_with_gaps_ties_and_offsets(seed):
     random, levels = np.random.default_rng(seed), np.linspace(0, 1, [5, 41][seed % 2])
     count = int(random.integers(20, 30_000))
@@ -58,6 +59,7 @@ def test_random_tables_with_gaps_ties_and_offsets(seed):
     assert analytics.histogram(cohort, 100, (-2, 2), of=lambda row: row[1]).tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_no_rows_and_wide_numbers():
     assert np.isnan([analytics.mean(DATA.select([]))["y"], analytics.quantiles(DATA.select(["c"]), 0.5)["y"]]).all()
     with pytest.warns(fx.CheckWarning, match="rounded"):

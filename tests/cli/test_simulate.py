@@ -22,7 +22,7 @@ def test_simulate_trains_with_no_file(tmp_path):
         ("--rounds 0", "--rounds"),
         ("--clients-per-round 31", "only 30 clients"),
         ("--learning-rate nan", "positive"),
-        ("--learning-rate 1e38", "non-finite"),
+        pytest.param("--learning-rate 1e38", "non-finite", marks=pytest.mark.slow),
     ],
 )
 def test_a_mistake_prints_one_message(options, message):

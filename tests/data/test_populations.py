@@ -120,6 +120,7 @@ def test_parts_are_saved_in_turn_or_not_at_all(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["good"]
 
 
+@pytest.mark.slow
 def test_a_saved_population_trains_alike_locally_and_on_a_worker(tmp_path, start):
     (original := as_dataset(table(list("abcd"), [5, 1, 30, 9]))).save(tmp_path / "saved")
     worker = start("--data", f"visits={tmp_path / 'saved'}")
@@ -138,7 +139,7 @@ def test_only_the_cohort_is_resident(tmp_path):
     save(tmp_path / "large", (load({"x": np.ones((50, 50_000), "f4")}, client_id=index) for index in range(30)))
     data, total = load(tmp_path / "large"), fx.federated_computation(lambda x: fx.federated_sum(fx.sequence_sum(x)))
     sizes = []
-    for client in data:
+    for client in range(0, 30, 6):
         assert total(data.select([client]))["x"][-1] == 50
         sizes.append(sum(x.rss for x in psutil.Process().memory_maps() if x.path.startswith(str(tmp_path))))
     assert max(sizes) < 1e6

@@ -86,7 +86,6 @@ def equinox():
 
 
 @pytest.mark.parametrize("build", [linen, flax_nnx, equinox])
-@pytest.mark.parametrize("data", ["local", pytest.param("held", marks=pytest.mark.slow)], indirect=True)
 def test_it_trains_and_resumes(data, build, tmp_path):
     apply, params, statistics, frozen, running_mean = build()
     model = learning.Model(apply)

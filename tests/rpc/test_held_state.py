@@ -60,6 +60,7 @@ def test_a_store_mixes_held_local_and_unseen_clients(holders):
         eventually(lambda: runtime.stats()["live_ids"] == 0)
 
 
+@pytest.mark.slow
 def test_it_trains_without_leaving_and_old_versions_are_freed(strict):
     with fx.remote(addresses(*strict[:2])) as runtime:
         data = held(runtime)
@@ -76,6 +77,7 @@ def test_it_trains_without_leaving_and_old_versions_are_freed(strict):
 
 
 @pytest.mark.parametrize("flag", ["--state-dir", "--allow-collect"])
+@pytest.mark.slow
 def test_what_a_worker_lacks_is_found_before_round_1(strict, tmp_path, flag):
     robust = learning.fed_avg(squared_error, optax.sgd(0.1), batch_size=3, aggregator=fx.aggregators.median())
     algorithm = SCAFFOLD if flag == "--state-dir" else robust

@@ -203,7 +203,7 @@ class _Values:
             self._refuse(codes, problem, fix)
 
     def _spread(self, values: list[Any], missing: Any = np.nan) -> HostArray:
-        table = np.full(len(self._counts), missing)
+        table: HostArray = np.full(len(self._counts), missing)
         table[list(self._given)] = values
         return table[self._text.codes]
 
