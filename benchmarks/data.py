@@ -21,7 +21,8 @@ def compare(name, ours, baseline, runs=5):
     ours(), baseline()
     seconds = np.array([[timed(action) for action in (ours, baseline)] for _ in range(runs)])
     ratios, (a, b) = seconds[:, 0] / seconds[:, 1], np.median(seconds, 0)
-    print(f"{name}: {a:.4f} s against {b:.4f} s, {np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})")
+    in_all = seconds[:, 0].sum() / seconds[:, 1].sum()
+    print(f"{name}: {a:.4f} s against {b:.4f} s; median ratio {np.median(ratios):.2f}x, of total time {in_all:.2f}x")
 
 
 def timed(action):
@@ -31,12 +32,19 @@ def timed(action):
 
 
 def tables(folder):
-    for rows, owner in [(5_000_000, "'user' ||"), (5_000_000, ""), (500_000, "'user' ||")]:
+    text, shuffled = "'user' ||", "hash(range) % ({rows} // 50)"
+    for rows, kind, owner in [
+        (5_000_000, "text ids, in random order", text + shuffled),
+        (5_000_000, "number ids, in random order", shuffled),
+        (5_000_000, "text ids, client by client", text + "range // 50"),
+        (5_000_000, "number ids, client by client", "range // 50"),
+        (500_000, "text ids, in random order", text + shuffled),
+    ]:
         path = str(folder / "table.csv")
         numbers = ", ".join(f"round(random() * 100, 3) AS x{index}" for index in range(6))
-        query = f"SELECT {owner} hash(range) % {rows // 50} AS who, {numbers}, range % 10 AS y FROM range({rows})"
+        query = f"SELECT {owner.format(rows=rows)} AS who, {numbers}, range % 10 AS y FROM range({rows})"
         duckdb.sql(query).write_csv(path)
-        name = f"a CSV of {rows:,} rows, with {'text' if owner else 'numbers'} as ids"
+        name = f"a CSV of {rows:,} rows, with {kind}"
         compare(name, lambda path=path: fx.data.load(path, "who"), lambda path=path: duckdb.read_csv(path).fetchnumpy())
 
 
@@ -45,7 +53,10 @@ def text(path, model):
     lines = Path(path).read_text().splitlines()
     for texts in (lines[:1000], lines, lines * 10):
         compare(
-            f"tokenising {len(texts):,} lines", lambda x=texts: ours.tokenize(x), lambda x=texts: package.encode(x), 9
+            f"tokenising {len(texts):,} lines",
+            lambda x=texts: ours.tokenize(x),
+            lambda x=texts: package.encode(x),
+            max(400_000 // len(texts), 5),
         )
 
 

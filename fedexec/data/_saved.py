@@ -12,6 +12,7 @@ import mmap
 import os
 import secrets
 import shutil
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -114,17 +115,53 @@ def _form(rows: Rows) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False)
 class MappedRows(Rows):
-    maps: tuple[mmap.mmap, ...] = ()
+    files: tuple["_File", ...] = ()
 
     @property
     def is_resident(self) -> bool:
         return False
 
     def take(self, positions: slice | HostArray) -> list[Stacked]:
-        taken = super().take(positions)
-        for mapped in self.maps if hasattr(mmap, "MADV_DONTNEED") else ():
-            mapped.madvise(mmap.MADV_DONTNEED)  # the pages stay in the system's cache, but not in this process
-        return taken
+        if isinstance(positions, slice) or not len(positions) or not hasattr(os, "preadv"):
+            for file in self.files:
+                file.forget_pages()
+            return super().take(positions)
+        starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
+        return [Stacked(file.read(positions[starts], np.diff(starts, append=len(positions)))) for file in self.files]
+
+
+class _File:
+    """One field. Reading a cohort's runs of rows costs far less than faulting their pages in, and keeps none."""
+
+    def __init__(self, path: Path, count: int, dtype: str, shape: list[int]) -> None:
+        self._row_bytes = math.prod(shape) * jnp.dtype(dtype).itemsize
+        size, found = count * self._row_bytes, path.stat().st_size
+        if found != size or not (jnp.issubdtype(dtype, jnp.number) or dtype == "bool"):
+            raise ValueError(f"{path.name} has {found:,} bytes, and should have {size:,} of {dtype}")
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._map = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ) if size else None
+        self.rows: HostArray = (
+            np.ndarray((count, *shape), jnp.dtype(dtype), self._map)
+            if size
+            else np.zeros((max(count, 1), *shape), dtype)
+        )
+
+    def read(self, firsts: HostArray, counts: HostArray) -> HostArray:
+        rows = np.empty((counts.sum(), *self.rows.shape[1:]), self.rows.dtype)
+        target, filled = rows.reshape(-1).view(np.uint8).data, 0
+        offsets, ends = (x.astype(np.int64) * self._row_bytes for x in (firsts, np.cumsum(counts)))
+        for offset, end in zip(offsets.tolist(), ends.tolist(), strict=True):
+            while filled < end:
+                if not (size := os.preadv(self._descriptor, [target[filled:end]], offset)):
+                    raise DataError(f"{self._path} has been cut short since it was opened.")
+                filled, offset = filled + size, offset + size
+        return rows
+
+    def forget_pages(self) -> None:
+        """They stay in the system's cache, but not in this process."""
+        if self._map and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def open_saved(folder: Path, columns: list[str] | None) -> FederatedDataset:
@@ -140,7 +177,7 @@ def open_saved(folder: Path, columns: list[str] | None) -> FederatedDataset:
                 {x: schema["columns"][own] for x, own in names.items() if own in schema["columns"]}
             )
         numbers, structure = jax.tree.flatten(tree)
-        fields = [_mapped(folder / f"{int(number)}.bin", count, **manifest["fields"][number]) for number in numbers]
+        files = tuple(_File(folder / f"{int(x)}.bin", count, **manifest["fields"][x]) for x in numbers)
         lengths, ids = np.load(folder / "lengths.npy"), json.loads((folder / "ids.json").read_bytes())
         if lengths.shape != (len(ids),) or lengths.sum() != count or lengths.min(initial=0) < 0:
             raise ValueError("its ids and row counts do not match")
@@ -148,8 +185,7 @@ def open_saved(folder: Path, columns: list[str] | None) -> FederatedDataset:
         raise
     except (ValueError, KeyError, TypeError, IndexError) as error:
         raise DataError(f"The saved dataset {folder} is damaged: {error}.") from error
-    maps = tuple(mapped for _, mapped in fields if mapped)
-    rows = MappedRows(structure, tuple(field for field, _ in fields), count, maps=maps)
+    rows = MappedRows(structure, tuple(Stacked(file.rows) for file in files), count, files=files)
     dataset = FederatedDataset.__new__(FederatedDataset)
     dataset._adopt(Ragged.over(rows, lengths), Cohort.of(len(ids), ids))
     dataset.schema = schema
@@ -163,16 +199,3 @@ def _tree(described: Any) -> Tree:
     if kind == "dict":
         return {key: _tree(part) for key, part in parts}
     return {"list": list, "tuple": tuple}[kind](map(_tree, parts))
-
-
-def _mapped(file: Path, count: int, dtype: str, shape: list[int]) -> tuple[Stacked, mmap.mmap | None]:
-    size = count * math.prod(shape) * jnp.dtype(dtype).itemsize
-    if file.stat().st_size != size or (not jnp.issubdtype(dtype, jnp.number) and dtype != "bool"):
-        raise ValueError(f"{file.name} has {file.stat().st_size:,} bytes, and should have {size:,} of {dtype}")
-    if not size:
-        return Stacked(np.zeros((max(count, 1), *shape), dtype)), None
-    with file.open("rb") as opened:
-        mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-    if hasattr(mmap, "MADV_RANDOM"):
-        mapped.madvise(mmap.MADV_RANDOM)
-    return Stacked(np.ndarray((count, *shape), jnp.dtype(dtype), mapped)), mapped

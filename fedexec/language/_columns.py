@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import os
 from collections import abc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,6 +22,7 @@ RESIDENT_BYTES = 2 << 30
 """A row buffer up to this size goes to the device whole. From a larger one, each call gathers its cohort's rows."""
 
 _SMALLEST_BOUND = 8
+_FEWEST_GATHERED_IN_THREADS = 100_000  # rows
 MOST_ROWS = 2**30
 
 
@@ -125,7 +128,10 @@ class Rows:
             np.take(column.data, order, 0, data[: len(order)], mode="clip")  # the default mode buffers the result
             return Stacked(read_only(data), column.key_dtype)
 
-        return cls(structure, tuple(map(gathered, fields)), len(order))
+        if len(order) < _FEWEST_GATHERED_IN_THREADS:
+            return cls(structure, tuple(map(gathered, fields)), len(order))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "fedexec gather") as pool:
+            return cls(structure, tuple(pool.map(gathered, fields)), len(order))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self.structure, self.fields, self.count, self.is_population)  # without its caches

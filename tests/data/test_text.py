@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -32,7 +33,8 @@ TOKENIZER, PACKAGE = SentencePiece(MODEL), sentencepiece.SentencePieceProcessor(
 
 @pytest.mark.parametrize("out_type", [int, str])
 def test_markers_are_reversed_too(out_type, monkeypatch):
-    monkeypatch.setattr(_sentencepiece, "_TEXTS_AT_ONCE", 3)
+    monkeypatch.setattr(_sentencepiece, "_TEXTS_AT_ONCE", 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
     options = {"add_bos": True, "add_eos": True, "out_type": out_type}
     tokens = TOKENIZER.tokenize(np.array(TEXTS), reverse=True, **options)
     assert tokens.tolist() == [row[::-1] for row in PACKAGE.encode(TEXTS, **options)]

@@ -63,6 +63,11 @@ def is_blank(cells: Cells) -> bool:
     return not "".join(cells.values).strip() if isinstance(cells, Text) else bool(np.all(cells != cells))
 
 
+def magnitude(numbers: HostArray) -> float:
+    """The largest, with NaN left out."""
+    return max(float(np.fmax.reduce(numbers, None, initial=0)), -float(np.fmin.reduce(numbers, None, initial=0)))
+
+
 def _spelled(numbers: HostArray) -> Text:
     values, codes = np.unique(numbers, return_inverse=True)
     return Text(codes, ["" if x != x else str(int(x) if x % 1 == 0 else x) for x in values.tolist()])

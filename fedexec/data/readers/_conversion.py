@@ -9,7 +9,7 @@ import numpy as np
 
 from fedexec.data._schema import DTYPES, Column, folded, tidy
 from fedexec.data.readers import _spellings
-from fedexec.data.readers._cells import Cells, Text, Where, across, is_blank, joined_as_text
+from fedexec.data.readers._cells import Cells, Text, Where, across, is_blank, joined_as_text, magnitude
 from fedexec.language._arrays import HostArray
 from fedexec.language._errors import DataError
 
@@ -36,7 +36,9 @@ def converted(name: str, parts: list[Cells], wheres: list[Where], declared: Colu
         )
 
     if (kind := declared.get("type")) is None:
-        kinds = {x.kind() if isinstance(x, _Values) else None if is_blank(x) else "number" for x in own} - {None}
+        kinds = {
+            x.kind() if isinstance(x, _Values) else "number" if len(own) == 1 or not is_blank(x) else None for x in own
+        } - {None}
         kind = pooled().kind() if len(kinds) > 1 else next(iter(kinds), "number")
     if kind == "category":
         categories = declared.get("categories") or pooled().found_categories()
@@ -58,7 +60,7 @@ class _Numbers:
 
     def of(self, parts: list[HostArray]) -> tuple[HostArray, Column]:
         parts = list(map(self._without_markers, parts))
-        largest = max(float(np.fmax.reduce(np.abs(part), None, initial=0)) for part in parts)
+        largest = max(map(magnitude, parts))
         is_huge = any(
             x.dtype.kind in "iu" and np.any((x > _EXACT_IN_FLOAT64) | (x < -_EXACT_IN_FLOAT64)) for x in parts
         )

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fedexec.data._extras import imported
-from fedexec.data.readers._cells import Cells, Table, Text, is_blank
+from fedexec.data.readers._cells import Cells, Table, Text, is_blank, magnitude
 from fedexec.data.readers._csv_head import Head, is_gzipped, opened
 from fedexec.data.readers._spellings import MISSING
 from fedexec.language._errors import DataError
@@ -49,6 +49,7 @@ class Reader:
 
     def __init__(self, connection: Any, scratch: Path, failure: type[Exception]) -> None:
         self._run, self._register = connection.execute, connection.register
+        self._relation = connection.sql  # it fetches on all threads, unlike `execute`
         self._scratch, self._failure = scratch, failure
         self._separators: dict[str, str] = {}
 
@@ -69,14 +70,14 @@ class Reader:
         cells = [f"c{index}" for index in range(len(head.names))]
         columns = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
         # In a file of one column, a quoted blank is a missing value. Any other row of blanks is no row.
-        is_filled = f"coalesce(c0 > ' ' AND c0 NOT LIKE ' %', false) OR trim(concat({', '.join(cells)})) != ''"
+        is_filled = f"c0 >= '!' OR trim(concat({', '.join(cells)})) != ''"
         source = f"read_csv($file, delim=$separator, skip={head.skipped}, columns={{{columns}}}, {_CSV_OPTIONS})"
         source += f" WHERE {is_filled}" + " OR c0 = ''" * (len(cells) == 1)
         wanted = {
             positions[name]: not is_text and head.is_plain(positions[name]) for name, (_, is_text) in chosen.items()
         }
         self._run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
-        found = self._cells(source, {"file": _literal(file), "separator": separator}, wanted)
+        found = self._cells(source, {"file": _literal(file), "separator": separator}, wanted, _has_underscore(file))
         self._require_no_rejects(path, separator, len(cells))
         table = {}
         for name, (new_name, _) in chosen.items():
@@ -147,11 +148,11 @@ class Reader:
                 raise DataError(f"{label} has keys that differ only in case, such as {first!r}.\nSpell them alike.")
         return Table({chosen[name][0]: found[names.index(name)] for name in chosen}, where)
 
-    def _cells(self, source: str, parameters: Any, is_numeric: dict[int, bool]) -> dict[int, Cells]:
+    def _cells(
+        self, source: str, parameters: Any, is_numeric: dict[int, bool], has_underscore: bool = False
+    ) -> dict[int, Cells]:
         """A column that turns out not to be of plain numbers, each exact as a float, is read again as text."""
         markers = ", ".join(f"'{marker}'" for marker in MISSING)
-
-        is_text = source.startswith("read_csv")
 
         def selected(cell: str, as_number: bool) -> str:
             if not as_number:
@@ -159,22 +160,22 @@ class Reader:
             unread = f"CASE WHEN coalesce({cell}::VARCHAR, '') IN ({markers}) THEN 'nan' ELSE 'inf' END::DOUBLE"
             number = f"coalesce(try_cast({cell} AS DOUBLE), {unread})"
             # DuckDB reads 1_2 as 12.
-            return (f"if(contains({cell}, '_'), 'inf'::DOUBLE, {number})" if is_text else number) + f" AS {cell}"
+            return (f"if(contains({cell}, '_'), 'inf'::DOUBLE, {number})" if has_underscore else number) + f" AS {cell}"
 
         cells = ", ".join(selected(f"c{index}", as_number) for index, as_number in is_numeric.items())
         self._run(f"CREATE OR REPLACE TEMP TABLE cells AS SELECT {cells} FROM {source}", parameters)
-        is_long, coded = self._run("SELECT count(*) FROM cells").fetchone()[0] > _MOST_FETCHED_AS_STRINGS, {}
+        is_long, coded = self._run("SELECT count(*) FROM cells").fetchall()[0][0] > _MOST_FETCHED_AS_STRINGS, {}
         for index in [index for index, as_number in is_numeric.items() if is_long and not as_number]:
             self._run(f"CREATE OR REPLACE TYPE e{index} AS ENUM (SELECT DISTINCT c{index} FROM cells)")
-            coded[index] = self._run(f"SELECT enum_range(NULL::e{index})").fetchone()[0]
+            coded[index] = self._run(f"SELECT enum_range(NULL::e{index})").fetchall()[0][0]
         cells = ", ".join(f"enum_code(c{i}::e{i}) AS c{i}" if i in coded else f"c{i}" for i in is_numeric)
-        arrays = dict(zip(is_numeric, self._run(f"SELECT {cells} FROM cells").fetchnumpy().values(), strict=True))
+        arrays = dict(zip(is_numeric, self._relation(f"SELECT {cells} FROM cells").fetchnumpy().values(), strict=True))
         self._run("DROP TABLE cells")
         found: dict[int, Cells] = {
             index: array if is_numeric[index] else Text(array, coded[index]) if is_long else Text.of(array)
             for index, array in arrays.items()
         }
-        doubtful = [i for i in arrays if is_numeric[i] and np.fmax.reduce(np.abs(arrays[i]), initial=0) >= 2**53]
+        doubtful = [i for i in arrays if is_numeric[i] and magnitude(arrays[i]) >= 2**53]
         return found | (self._cells(source, parameters, dict.fromkeys(doubtful, False)) if doubtful else {})
 
     def _with_one_line_end(self, path: Path) -> Path:
@@ -203,9 +204,15 @@ class Reader:
         options = "all_varchar=true, sample_size=1000, quote='\"', escape='\"', compression='none'"
         query = f"SELECT len(Columns), Delimiter FROM sniff_csv(?, ignore_errors=?, {options})"
         with suppress(self._failure):  # reading it will name the line
-            width, separator = self._run(query, [_literal(file), lenient]).fetchone()
+            width, separator = self._run(query, [_literal(file), lenient]).fetchall()[0]
             return width, separator
         return 1, ","
+
+
+def _has_underscore(path: Path) -> bool:
+    """After the first line."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(b"_", max(data.find(b"\n"), 0)) >= 0
 
 
 def _literal(path: Path) -> str:

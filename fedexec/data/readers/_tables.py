@@ -149,8 +149,8 @@ def _grouped(
             f"{where(int(is_bad.argmax()))}: the client column {name!r} needs a string or an integer in every row.\n"
             "Fill it in, or remove that row."
         )
-    firsts = np.full(len(values), len(codes))
-    firsts[codes[::-1]] = np.arange(len(codes) - 1, -1, -1)
+    firsts, rows = np.full(len(values), len(codes)), np.arange(len(codes))
+    np.minimum.at(firsts, codes, rows)
     clients = np.argsort(firsts)[: np.count_nonzero(firsts < len(codes))]
     lengths = np.bincount(codes, minlength=len(values))[clients]
     if lengths[-1] == 1 and firsts[clients[-1]] == len(codes) - 1 and str(values[clients[-1]]).casefold() in _TOTALS:
@@ -158,7 +158,10 @@ def _grouped(
     order = None
     if np.count_nonzero(codes[1:] != codes[:-1]) >= len(clients):
         # One sort of distinct keys is several times as fast as a stable argsort.
-        order = np.sort(firsts[codes] << 32 | np.arange(len(codes))) & 0xFFFFFFFF
+        order = (firsts << 32)[codes]
+        order |= rows
+        order.sort()
+        order &= 0xFFFFFFFF
     return [values[client] for client in clients.tolist()], lengths, order
 
 

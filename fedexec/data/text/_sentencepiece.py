@@ -18,7 +18,7 @@ from fedexec.data.text._tokens import Tokens, listed
 from fedexec.language._errors import DataError, bad_data
 
 _MOST_CANDIDATES = 512  # the package's limit
-_TEXTS_AT_ONCE = 8192
+_TEXTS_AT_ONCE = 512  # so few that their lists die young, and start no full garbage collection
 
 
 class SentencePiece:
@@ -138,12 +138,16 @@ class SentencePiece:
         return self._processor.piece_to_id(pieces) if isinstance(pieces, str) else list(map(self.piece_to_id, pieces))
 
     def _best(self, texts: list[Any], options: dict[str, Any], dtype: Any) -> Tokens:
-        """One batch is made into arrays while the package's threads split the next."""
+        """One batch is made into arrays while others are split, which needs no GIL."""
         batches = [texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE)]
-        if len(batches) < 2:
+        if len(batches) < 4 * (cores := os.cpu_count() or 1):
             return Tokens.of(self._processor.encode(texts, **options) if texts else [], dtype)
-        with ThreadPoolExecutor(2, "fedexec tokenize") as pool:
-            parts = list(pool.map(lambda batch: Tokens.of(self._processor.encode(batch, **options), dtype), batches))
+        with ThreadPoolExecutor(cores, "fedexec tokenize") as pool:
+            parts = list(
+                pool.map(
+                    lambda batch: Tokens.of(self._processor.encode(batch, num_threads=1, **options), dtype), batches
+                )
+            )
         lengths = np.concatenate([[0], *[np.diff(part.row_splits) for part in parts]])
         return Tokens(np.concatenate([part.values for part in parts]), np.cumsum(lengths))
 
