@@ -17,7 +17,7 @@ import fedexec as fx
 FEATURES = 20
 
 
-def compare(name, ours, baseline, runs=5):
+def compare(name, ours, baseline, runs=7):
     ours(), baseline()
     seconds = np.array([[timed(action) for action in (ours, baseline)] for _ in range(runs)])
     ratios, (a, b) = seconds[:, 0] / seconds[:, 1], np.median(seconds, 0)

@@ -23,10 +23,9 @@ from fedexec.language._errors import DataError
 Choose = Callable[[list[str]], dict[str, tuple[str, bool]]]
 """From a table's column names: for each that is wanted, its new name and whether it must be read as text."""
 
-_CSV_OPTIONS = (
-    "auto_detect=false, header=false, quote='\"', escape='\"', allow_quoted_nulls=false, store_rejects=true, "
-    "compression='none', hive_partitioning=false"
-)
+_CSV_OPTIONS = "auto_detect=false, header=false, quote='\"', escape='\"', compression='none', hive_partitioning=false"
+_GROUPED_DIGITS = re.compile(rb"_(?<=\d_)\d")
+_MARKERS = ", ".join(f"'{marker}'" for marker in MISSING)
 _NOT_UTF_8 = "is not UTF-8 text.\nSave it as UTF-8, or as 'CSV UTF-8' in Excel."
 _MOST_FETCHED_AS_STRINGS = 20_000  # rows. Of more, DuckDB finds the distinct values.
 _NUMBER_TYPES = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
@@ -67,18 +66,16 @@ class Reader:
         separator = self._separator(file)
         head = Head(path, separator)
         chosen, positions = choose(head.names), {name: index for index, name in enumerate(head.names)}
-        cells = [f"c{index}" for index in range(len(head.names))]
-        columns = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
-        # In a file of one column, a quoted blank is a missing value. Any other row of blanks is no row.
-        is_filled = f"c0 >= '!' OR trim(concat({', '.join(cells)})) != ''"
-        source = f"read_csv($file, delim=$separator, skip={head.skipped}, columns={{{columns}}}, {_CSV_OPTIONS})"
-        source += f" WHERE {is_filled}" + " OR c0 = ''" * (len(cells) == 1)
         wanted = {
             positions[name]: not is_text and head.is_plain(positions[name]) for name, (_, is_text) in chosen.items()
         }
-        self._run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
-        found = self._cells(source, {"file": _literal(file), "separator": separator}, wanted, _has_underscore(file))
-        self._require_no_rejects(path, separator, len(cells))
+        parameters = {"file": _literal(file), "separator": separator}
+        # DuckDB reads 1_2 as 12.
+        found = None if _has_digits_around_underscore(file) else self._read_clean(head, parameters, wanted)
+        exact = [positions[name] for name, (_, is_text) in chosen.items() if is_text]
+        if found is None or any("" in getattr(found[index], "values", ()) for index in exact):  # it may have been NA
+            found = self._read_any(head, parameters, wanted)
+            self._require_no_rejects(path, separator, len(positions))
         table = {}
         for name, (new_name, _) in chosen.items():
             column = found[positions[name]]
@@ -89,6 +86,27 @@ class Reader:
                     else column
                 )
         return Table(table, head.where)
+
+    def _read_clean(self, head: Head, parameters: Any, is_numeric: dict[int, bool]) -> dict[int, Cells] | None:
+        """Lets the reader parse the numbers, which is faster. Gives None unless all went well and no row is blank."""
+        numeric = [index for index, as_number in is_numeric.items() if as_number]
+        filled = f"c{numeric[0]} IS NOT NULL" if numeric else "false"
+        source = _csv_source(head, set(numeric), f"nullstr=[{_MARKERS}]")
+        source += f" WHERE CASE WHEN {filled} THEN true WHEN {_is_filled(head)} THEN true ELSE error('blank') END"
+        with suppress(self._failure):
+            found = self._fetched(source, parameters, is_numeric, "coalesce({0}, 'nan')")
+            return None if _doubtful(found) or len(head.names) == 1 else found
+        return None
+
+    def _read_any(self, head: Head, parameters: Any, is_numeric: dict[int, bool]) -> dict[int, Cells]:
+        # In a file of one column, a quoted blank is a missing value. Any other row of blanks is no row.
+        source = _csv_source(head, set(), "allow_quoted_nulls=false, store_rejects=true")
+        source += f" WHERE c0 >= '!' OR {_is_filled(head)}" + " OR c0 = ''" * (len(head.names) == 1)
+        unread = f"CASE WHEN coalesce({{0}}, '') IN ({_MARKERS}) THEN 'nan' ELSE 'inf' END::DOUBLE"
+        self._run("DROP TABLE IF EXISTS reject_errors; DROP TABLE IF EXISTS reject_scans")
+        return self._cells(
+            source, parameters, is_numeric, f"coalesce(try_cast(replace({{0}}, '_', '?') AS DOUBLE), {unread})"
+        )
 
     def _require_no_rejects(self, path: Path, separator: str, width: int) -> None:
         query = (
@@ -141,28 +159,23 @@ class Reader:
                 )
             else:
                 scalars[index] = bool(_NUMBER_TYPES.fullmatch(sql))
-        found |= self._cells(source, parameters, scalars) if scalars else {}
+        found |= self._cells(source, parameters, scalars, "coalesce({0}::DOUBLE, 'nan')") if scalars else {}
         for name in chosen if kind == "json" else ():  # DuckDB renames the second of two such keys, and then misses it
             first = re.sub(r"_\d+$", "", name)
             if first != name and first.casefold() in map(str.casefold, names) and is_blank(found[names.index(name)]):
                 raise DataError(f"{label} has keys that differ only in case, such as {first!r}.\nSpell them alike.")
         return Table({chosen[name][0]: found[names.index(name)] for name in chosen}, where)
 
-    def _cells(
-        self, source: str, parameters: Any, is_numeric: dict[int, bool], has_underscore: bool = False
-    ) -> dict[int, Cells]:
+    def _cells(self, source: str, parameters: Any, is_numeric: dict[int, bool], number: str) -> dict[int, Cells]:
         """A column that turns out not to be of plain numbers, each exact as a float, is read again as text."""
-        markers = ", ".join(f"'{marker}'" for marker in MISSING)
+        found = self._fetched(source, parameters, is_numeric, number)
+        again = dict.fromkeys(_doubtful(found), False)
+        return found | (self._fetched(source, parameters, again, number) if again else {})
 
-        def selected(cell: str, as_number: bool) -> str:
-            if not as_number:
-                return f"coalesce({cell}::VARCHAR, '') AS {cell}"
-            unread = f"CASE WHEN coalesce({cell}::VARCHAR, '') IN ({markers}) THEN 'nan' ELSE 'inf' END::DOUBLE"
-            number = f"coalesce(try_cast({cell} AS DOUBLE), {unread})"
-            # DuckDB reads 1_2 as 12.
-            return (f"if(contains({cell}, '_'), 'inf'::DOUBLE, {number})" if has_underscore else number) + f" AS {cell}"
-
-        cells = ", ".join(selected(f"c{index}", as_number) for index, as_number in is_numeric.items())
+    def _fetched(self, source: str, parameters: Any, is_numeric: dict[int, bool], number: str) -> dict[int, Cells]:
+        """`number` is the expression for a numeric cell `{0}`."""
+        forms = {True: number, False: "coalesce({0}::VARCHAR, '')"}
+        cells = ", ".join(f"{forms[as_number].format(f'c{i}')} AS c{i}" for i, as_number in is_numeric.items())
         self._run(f"CREATE OR REPLACE TEMP TABLE cells AS SELECT {cells} FROM {source}", parameters)
         is_long, coded = self._run("SELECT count(*) FROM cells").fetchall()[0][0] > _MOST_FETCHED_AS_STRINGS, {}
         for index in [index for index, as_number in is_numeric.items() if is_long and not as_number]:
@@ -171,12 +184,10 @@ class Reader:
         cells = ", ".join(f"enum_code(c{i}::e{i}) AS c{i}" if i in coded else f"c{i}" for i in is_numeric)
         arrays = dict(zip(is_numeric, self._relation(f"SELECT {cells} FROM cells").fetchnumpy().values(), strict=True))
         self._run("DROP TABLE cells")
-        found: dict[int, Cells] = {
+        return {
             index: array if is_numeric[index] else Text(array, coded[index]) if is_long else Text.of(array)
             for index, array in arrays.items()
         }
-        doubtful = [i for i in arrays if is_numeric[i] and magnitude(arrays[i]) >= 2**53]
-        return found | (self._cells(source, parameters, dict.fromkeys(doubtful, False)) if doubtful else {})
 
     def _with_one_line_end(self, path: Path) -> Path:
         """DuckDB's strict mode, which no damaged line gets past, takes no mixture of them."""
@@ -209,10 +220,23 @@ class Reader:
         return 1, ","
 
 
-def _has_underscore(path: Path) -> bool:
-    """After the first line."""
+def _csv_source(head: Head, numeric: set[int], options: str) -> str:
+    columns = ", ".join(f"c{i}: '{'DOUBLE' if i in numeric else 'VARCHAR'}'" for i in range(len(head.names)))
+    return f"read_csv($file, delim=$separator, skip={head.skipped}, columns={{{columns}}}, {_CSV_OPTIONS}, {options})"
+
+
+def _is_filled(head: Head) -> str:
+    return f"trim(concat({', '.join(f'c{index}' for index in range(len(head.names)))})) != ''"
+
+
+def _doubtful(found: dict[int, Cells]) -> list[int]:
+    return [index for index, cells in found.items() if not isinstance(cells, Text) and magnitude(cells) >= 2**53]
+
+
+def _has_digits_around_underscore(path: Path) -> bool:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(b"_", max(data.find(b"\n"), 0)) >= 0
+        first = data.find(b"_", max(data.find(b"\n"), 0))
+        return first >= 0 and _GROUPED_DIGITS.search(data, first) is not None
 
 
 def _literal(path: Path) -> str:

@@ -100,7 +100,7 @@ def _dataset(
     wheres, order, fields, columns = [table.where for table in tables], None, {}, {}
     for name in sorted(tables[0].columns, key=lambda name: name != _OWNER):
         parts: list[Any] = [
-            table.columns.pop(name, np.full(count, np.nan)) for table, count in zip(tables, counts, strict=True)
+            table.columns.pop(name, np.broadcast_to(np.nan, count)) for table, count in zip(tables, counts, strict=True)
         ]
         shapes = {getattr(part, "shape", ())[1:] for part in parts}
         if len(shapes) > 1:
