@@ -7,7 +7,7 @@ import pytest
 import fedexec as fx
 from fedexec import analytics
 from tests.regression import CLIENTS, DATA
-from tests.support import assert_close, seeds
+from tests.support import assert_close
 
 POOLED = {name: np.concatenate([rows[name] for rows in CLIENTS.values()]) for name in "xy"}
 
@@ -34,7 +34,8 @@ def test_they_nest_and_take_one_row_for_each_client(runtime):
     assert jax.tree.map(lambda x: x.tolist(), summary(fx.at_clients([1, 2, 3, 10]))) == (4, -1.5, [3, 1])
 
 
-@pytest.mark.parametrize("seed", seeds(1, 6))
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_random_tables_with_gaps_ties_and_offsets(seed):
     random, levels = np.random.default_rng(seed), np.linspace(0, 1, [5, 41][seed % 2])
     count = int(random.integers(20, 30_000))

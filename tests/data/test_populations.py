@@ -135,6 +135,7 @@ def test_a_saved_population_trains_alike_locally_and_on_a_worker(tmp_path, start
     assert_close(found, (trained(original),) * 2)
 
 
+@pytest.mark.slow
 def test_only_the_cohort_is_resident(tmp_path):
     save(tmp_path / "large", (load({"x": np.ones((50, 50_000), "f4")}, client_id=index) for index in range(30)))
     data, total = load(tmp_path / "large"), fx.federated_computation(lambda x: fx.federated_sum(fx.sequence_sum(x)))

@@ -55,6 +55,7 @@ def sgd_fed_avg(loss=squared_error, **options):
     [(optax.sgd(0.05), optax.sgd(1.0), 1), (optax.adamw(0.05), optax.yogi(optax.linear_schedule(0.1, 0.01, 3)), 2)],
     ids=["sgd", "adamw and yogi"],
 )
+@pytest.mark.slow
 def test_it_matches_a_plain_loop_on_uneven_clients(runtime, client, server, epochs):
     algorithm = fx.learning.fed_avg(squared_error, client, server, batch_size=3, epochs=epochs, shuffle=False)
     state, params, server_state = algorithm.init(PARAMS), PARAMS, server.init(PARAMS)
@@ -134,6 +135,7 @@ def test_a_model_has_state_frozen_parameters_metrics_and_weights(runtime):
     assert fx.learning.evaluate(model, state, cohort)["pair"].tolist() == [7, 14]
 
 
+@pytest.mark.slow
 def test_an_equinox_model_trains():
     def loss(model, rows, key):
         return (jax.vmap(model)(rows["x"]) - rows["y"]) ** 2

@@ -38,6 +38,7 @@ def assert_noise(state, deviation):
     assert state.params["index"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_noise_has_its_deviation_on_every_local_stack(every_runtime):
     assert_noise(STILL.step(STILL.init(WIDE), DATA.select(["a", "b", "c"]))[0], 3 * 0.5 / 10)
 

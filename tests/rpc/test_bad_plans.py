@@ -183,6 +183,7 @@ def test_fuzzed_bytes_are_decoded_and_checked_or_refused(recorded):
     assert accepted
 
 
+@pytest.mark.slow
 def test_fuzzed_sessions_are_answered_in_full_and_release_no_rows(recorded, connect):
     draw, outcomes = random.Random(0), set()
     for _ in range(CASES // 5):
@@ -200,6 +201,7 @@ def test_fuzzed_sessions_are_answered_in_full_and_release_no_rows(recorded, conn
     assert outcomes == {False, True}
 
 
+@pytest.mark.slow
 def test_nothing_that_the_coordinator_has_let_go_adds_up_to_the_limit(worker):
     wide = fx.at_clients([fx.sequence(np.ones(1_000_000, "f4"))] * 3)
     with fx.remote(addresses(worker)) as runtime:

@@ -89,6 +89,7 @@ def dying_in_the_second_stage(data, steps):
     )
 
 
+@pytest.mark.slow
 def test_losing_a_worker_that_holds_data(start, tmp_path):
     north, south = start(*holding(tmp_path, "north", NORTH)), start(*holding(tmp_path, "south", SOUTH))
     with fx.remote(addresses(north, south)) as strict, fx.remote(addresses(north, south), quorum=1) as lenient:

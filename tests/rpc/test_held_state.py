@@ -131,6 +131,7 @@ def test_a_run_cannot_name_a_path(holders, run):
         fx.ClientStore.keep_only(run, [], held(runtime).all())
 
 
+@pytest.mark.slow
 def test_frozen_parameters_cross_once(holders):
     def loss(params, rows, key):
         return squared_error(params[0], rows) + sum(leaf.sum() for leaf in params[1])
