@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 from fedexec import learning
 from fedexec.learning import Output
@@ -37,18 +36,20 @@ def linen():
     return apply, params, statistics, {"base": {"kernel": KERNEL}}, lambda x: x["batch_stats"]["BatchNorm_0"]["mean"]
 
 
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        self.base = nnx.Linear(3, 4, use_bias=False, kernel_init=lambda *_: jnp.array(KERNEL), rngs=rngs)
-        self.norm, self.drop = nnx.BatchNorm(4, momentum=0.5, rngs=rngs), nnx.Dropout(0.1)
-        self.head = nnx.Linear(4, 1, rngs=rngs)
-
-    def __call__(self, x, mask, key, training):
-        x = self.norm(self.base(x), use_running_average=not training, mask=mask[:, None])
-        return self.head(self.drop(x, deterministic=not training, rngs=nnx.Rngs(key)))[:, 0]
-
-
 def flax_nnx():
+    # NNX imports private names of JAX, so a new JAX can be ahead of it. CI also runs an older one.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Nnx(nnx.Module):
+        def __init__(self, rngs):
+            self.base = nnx.Linear(3, 4, use_bias=False, kernel_init=lambda *_: jnp.array(KERNEL), rngs=rngs)
+            self.norm, self.drop = nnx.BatchNorm(4, momentum=0.5, rngs=rngs), nnx.Dropout(0.1)
+            self.head = nnx.Linear(4, 1, rngs=rngs)
+
+        def __call__(self, x, mask, key, training):
+            x = self.norm(self.base(x), use_running_average=not training, mask=mask[:, None])
+            return self.head(self.drop(x, deterministic=not training, rngs=nnx.Rngs(key)))[:, 0]
+
     graph, frozen, params, statistics = nnx.split(Nnx(nnx.Rngs(0)), nnx.PathContains("base"), nnx.Param, ...)
 
     def apply(params, statistics, batch, key, *, training):

@@ -82,7 +82,7 @@ class Tokens:
         owner_of_token = np.repeat(
             [index.setdefault(client, len(index)) for client in owners], np.diff(self.row_splits)
         )
-        joined = np.append(self.values[np.argsort(owner_of_token, kind="stable")], pad).astype(np.int32)
+        joined = np.append(self.values[np.argsort(owner_of_token, kind="stable")], np.int32(pad)).astype(np.int32)
         sizes, stride = np.bincount(owner_of_token, minlength=len(index)), length - overlap
         counts = np.where(sizes > 0, np.maximum(-(-(sizes - overlap) // stride), 1), 0)
         numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
