@@ -45,12 +45,16 @@ def initial_layers(kernels, seed):
     ]
 
 
-def classify(layers, model_state, batch, key, *, training):
+def plain_convolution(images, kernel):
+    return lax.conv_general_dilated(images, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def classify(layers, model_state, batch, key, *, training, convolve=plain_convolution):
     x, labels = batch.rows["image"][..., None] / 255, batch.rows["label"].astype(jnp.int32)
     for index, (kernel, bias) in enumerate(layers):
         x = jax.nn.relu(x) if index else x
         if kernel.ndim == 4:
-            x = lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            x = convolve(x, kernel)
             x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID") + bias
         else:
             x = x.reshape(len(x), -1) @ kernel + bias

@@ -1,15 +1,14 @@
 """NIID-Bench on Fashion-MNIST: LeNet, 10 clients, and 50 rounds of 10 epochs. Prints the best test accuracy."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import click
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from fashion_mnist import data_option, read
-from jax import lax
+from fashion_mnist import classify, data_option, read
 
 import fedexec as fx
 
@@ -59,18 +58,6 @@ def convolve(images, kernel):
     return (patches @ band).reshape(count, rows, columns, outputs)
 
 
-def lenet(layers, model_state, batch, key, *, training):
-    x, labels = batch.rows["image"][..., None] / 255, batch.rows["label"].astype(jnp.int32)
-    for index, (kernel, bias) in enumerate(layers):
-        x = jax.nn.relu(x) if index else x
-        if kernel.ndim == 4:
-            x = lax.reduce_window(convolve(x, kernel), -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID") + bias
-        else:
-            x = x.reshape(len(x), -1) @ kernel + bias
-    losses = optax.softmax_cross_entropy_with_integer_labels(x, labels)
-    return fx.learning.Output(losses, metrics={"accuracy": x.argmax(-1) == labels})
-
-
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--algorithm", type=click.Choice(list(ALGORITHMS)), default="fedavg")
 @click.option("--split", type=click.Choice(["iid", "dirichlet"]), default="dirichlet", help="Its alpha is 0.5.")
@@ -80,7 +67,8 @@ def lenet(layers, model_state, batch, key, *, training):
 @click.option("--seed", type=click.IntRange(min=0), default=42)
 @click.option("--directory", type=Path, help="Keep metrics and checkpoints here, and resume from them.")
 def main(algorithm, split, data, rounds, epochs, seed, directory):
-    started, random, model = time.perf_counter(), np.random.default_rng(seed), fx.learning.Model(lenet)
+    started, random = time.perf_counter(), np.random.default_rng(seed)
+    model = fx.learning.Model(partial(classify, convolve=convolve))
     try:
         rows, test = read(data, "train"), fx.data.split_iid(read(data, "t10k"), CLIENTS).all()
         train = fx.data.split_iid(rows, CLIENTS, random) if split == "iid" else balanced_dirichlet(rows, 0.5, random)

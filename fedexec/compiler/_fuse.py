@@ -1,8 +1,8 @@
 """Fuses maps, folds them into the aggregates that consume them, and joins independent aggregates.
 
 A program runs in stages, one for each trip from the clients to the server. A stage becomes at most one map at the
-server, one map at the clients and one plain aggregate, beside its secure sums, collects and selects. Those last two
-become one loop if the aggregate reads results of the map that nothing else needs.
+server, one map at the clients and one plain aggregate, beside its secure sums, collects and selects. The clients' map
+and the plain aggregate become one loop if the aggregate reads results of the map that nothing else needs.
 """
 
 from collections import defaultdict
@@ -87,9 +87,9 @@ def _fuse_stage(steps: list[Step], readers: Readers, returned: set[Ref]) -> list
             home[step] = only
 
     unfolded = [step for step in client_maps if step not in home]
-    joined = [*unfolded, *[step for step, index in home.items() if plain and index == 0]]
+    joined = {*unfolded, *[step for step, index in home.items() if plain and index == 0]}
     results = [ref for step in unfolded for ref in step.outputs]
-    kept = tuple(ref for ref in results if ref in returned or not set(joined).issuperset(readers[ref]))
+    kept = tuple(ref for ref in results if ref in returned or not joined.issuperset(readers[ref]))
     if any(
         home.get(reader) == 0 and not reader.is_tally
         for ref in set(results).difference(kept)

@@ -42,9 +42,7 @@ def calibrated(target: float, rate: float, rounds: int, delta: float, past: Mapp
     require_number("target_epsilon", target)
 
     def is_enough(multiplier: float) -> bool:
-        release = Release(multiplier, rate)
-        # Adding releases one by one rounds differently, hence the margin.
-        return Accountant(release, Counter(past) + Counter({release: rounds}), delta).epsilon <= target * (1 - 1e-6)
+        return stays_within(target, Release(multiplier, rate), rounds, delta, past)
 
     low = high = 1.0
     while not is_enough(high):
@@ -58,6 +56,11 @@ def calibrated(target: float, rate: float, rounds: int, delta: float, past: Mapp
         middle = math.sqrt(low * high)
         low, high = (low, middle) if is_enough(middle) else (middle, high)
     return high
+
+
+def stays_within(target: float, release: Release, rounds: int, delta: float, past: Mapping[Release, int]) -> bool:
+    # Adding releases one by one rounds differently, hence the margin.
+    return Accountant(release, Counter(past) + Counter({release: rounds}), delta).epsilon <= target * (1 - 1e-6)
 
 
 class Accountant:

@@ -11,7 +11,7 @@ from typing import Any
 from fedexec import language as fx
 from fedexec.aggregators import Privacy
 from fedexec.data import FederatedDataset
-from fedexec.learning._accounting import Accountant, Release, calibrated
+from fedexec.learning._accounting import Accountant, Release, calibrated, stays_within
 from fedexec.learning._algorithm import Algorithm
 from fedexec.learning._run_directory import LEDGER, RunDirectory
 
@@ -64,7 +64,7 @@ def _affordable(target: float, rate: float, left: int, delta: float, past: Count
     release = Release(_MOST_ADDED_NOISE * min(past).noise_multiplier, rate)
 
     def overspends(rounds: int) -> bool:
-        return Accountant(release, past + Counter({release: rounds}), delta).epsilon > target * (1 - 1e-6)
+        return not stays_within(target, release, rounds, delta, past)
 
     affordable = bisect_left(range(1, left + 1), True, key=overspends)
     if affordable < left:

@@ -18,6 +18,7 @@ from fedexec.language import Tree
 Outline = Any
 _VALUES = (bool, int, float, str)
 _STATIC = (enum.Enum, np.dtype)
+_CODE = ("code", "other")
 
 
 def outlined(state: Tree, save_store: Callable[[fx.ClientStore], Any]) -> tuple[Outline, list[Any]]:
@@ -66,7 +67,9 @@ def difference(outline: Outline, arrays: list[Any], like: Tree, path: str = "sta
         pairs = zip(outline["items"], children, strict=True)
         found = (difference(inner, arrays, child, f"{path}/{key}") for (key, inner), (_, child) in pairs)
         return next(filter(None, found), None)
-    there, here = _kind(plain(outline, arrays) if "static" not in (outline or {}) else difference), _kind(like)
+    # Only its type matters here, so no array goes to a device.
+    there = _CODE if "static" in (outline or {}) else _kind(plain(outline and outline | {"numpy": True}, arrays))
+    here = _kind(like)
     return (
         None
         if there == here or {there[1], here[1]} == {"number", "scalar"}
@@ -129,4 +132,4 @@ def _kind(leaf: Any) -> tuple[str, str]:
     if hasattr(leaf, "dtype") and not isinstance(leaf, type):
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         return f"{dtype}{list(leaf.shape)}", "array" if leaf.shape else "scalar"
-    return "code" if callable(leaf) or isinstance(leaf, _STATIC) else f"a {type(leaf).__name__}", "other"
+    return _CODE if callable(leaf) or isinstance(leaf, _STATIC) else (f"a {type(leaf).__name__}", "other")

@@ -75,12 +75,12 @@ def train(
     first, privacy = int(state.round) if isinstance(state, State) else 0, algorithm.privacy
     if algorithm.collects and data.all().is_pinned:
         _collect_row_counts(data.all())
-    settings = _settings(algorithm, data, clients_per_round, seed, sampler, target_epsilon)
 
     with ExitStack() as stack:
         run, history, number = None, list[Metrics](), first
         if directory is not None:
             stack.enter_context(locked(path := Path(directory)))
+            settings = _settings(algorithm, data, clients_per_round, seed, sampler, target_epsilon)
             settings |= algorithm.describe(state, data.row_type) if algorithm.describe else {}
             run = RunDirectory(path, settings, state, first, data.all())
             state, history, number = run.state, run.history, run.round

@@ -89,13 +89,15 @@ class Reader:
 
     def _read_clean(self, head: Head, parameters: Any, is_numeric: dict[int, bool]) -> dict[int, Cells] | None:
         """Lets the reader parse the numbers, which is faster. Gives None unless all went well and no row is blank."""
+        if len(head.names) == 1:  # it could not tell an empty line from a missing value
+            return None
         numeric = [index for index, as_number in is_numeric.items() if as_number]
         filled = f"c{numeric[0]} IS NOT NULL" if numeric else "false"
         source = _csv_source(head, set(numeric), f"nullstr=[{_MARKERS}]")
         source += f" WHERE CASE WHEN {filled} THEN true WHEN {_is_filled(head)} THEN true ELSE error('blank') END"
         with suppress(self._failure):
             found = self._fetched(source, parameters, is_numeric, "coalesce({0}, 'nan')")
-            return None if _doubtful(found) or len(head.names) == 1 else found
+            return None if _doubtful(found) else found
         return None
 
     def _read_any(self, head: Head, parameters: Any, is_numeric: dict[int, bool]) -> dict[int, Cells]:
